@@ -1,0 +1,37 @@
+"""A cache bounded in bytes."""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class BoundedCache(Generic[K, V]):
+    """Keeps two generations and drops the older when the newer fills, so that a hit needs no lock or reordering.
+
+    Threads may race to compute an entry twice, which is harmless for pure values.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._generation_bytes = max_bytes // 2
+        self._used = 0
+        self._new: dict[K, tuple[V, int]] = {}
+        self._old: dict[K, tuple[V, int]] = {}
+
+    def get(self, key: K) -> V | None:
+        entry = self._new.get(key)
+        if entry is None:
+            entry = self._old.get(key)
+            if entry is None:
+                return None
+            self.put(key, *entry)
+        return entry[0]
+
+    def put(self, key: K, value: V, size: int) -> None:
+        if size > self._generation_bytes:
+            return
+        if self._used + size > self._generation_bytes:
+            self._old, self._new, self._used = self._new, {}, 0
+        self._new[key] = value, size
+        self._used += size

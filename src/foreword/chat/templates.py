@@ -1,0 +1,70 @@
+"""A model's chat templates, and the choice among them."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from foreword.chat.markup import possible_controls
+from foreword.chat.renderer import ChatOptions, Renderer
+from foreword.errors import LoadError, RequestError
+from foreword.protocol.requests import ChatFields
+from foreword.tokenizer import ControlTokens, Tokenizer
+
+_REQUEST_TEMPLATES_KEPT = 8
+
+
+class ChatTemplates:
+    def __init__(
+        self,
+        texts: Mapping[str, str],
+        tokenizer: Tokenizer,
+        special_tokens: dict[str, str],
+        options: ChatOptions,
+        *,
+        trust_requests: bool,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._special_tokens = special_tokens
+        self._options = options
+        self._trust_requests = trust_requests
+        self._candidates = possible_controls(tokenizer, special_tokens.values())
+        self.named = {name: self._renderer(text) for name, text in texts.items()}
+        special = {text for text, token in tokenizer.added.items() if token.special or text in special_tokens.values()}
+        self.controls = self._controls(special.union(*(renderer.markup for renderer in self.named.values())))
+        for renderer in self.named.values():
+            renderer.controls = self.controls
+        self._from_request = lru_cache(maxsize=_REQUEST_TEMPLATES_KEPT)(self._compile_from_request)
+
+    def _renderer(self, text: str) -> Renderer:
+        return Renderer(text, self._tokenizer, self._special_tokens, self._candidates, self._options)
+
+    def _controls(self, tokens: set[str]) -> ControlTokens:
+        return ControlTokens({token: self._candidates.ids[token] for token in tokens}, self._tokenizer.vocab_size)
+
+    def _compile_from_request(self, text: str) -> Renderer:
+        try:
+            renderer = self._renderer(text)
+        except LoadError as error:
+            raise RequestError(str(error), "chat_template", "template_error") from None
+        renderer.controls = self._controls(renderer.markup | self.controls.tokens)
+        return renderer
+
+    def choose(self, request: ChatFields) -> Renderer:
+        if (wanted := request.chat_template) is not None:
+            if wanted in self.named:
+                return self.named[wanted]
+            if not self._trust_requests:
+                raise RequestError(
+                    "a template inside a request is refused unless the model is loaded with "
+                    "trust_request_chat_template (--trust-request-chat-template).",
+                    "chat_template",
+                )
+            return self._from_request(wanted)
+        if request.tools is not None and "tool_use" in self.named:
+            return self.named["tool_use"]
+        if "default" in self.named:
+            return self.named["default"]
+        if self.named:
+            raise RequestError(f"this model has no default; name one of {', '.join(self.named)}.", "chat_template")
+        raise RequestError(
+            "this model has no chat template. Load it with one (--chat-template), or send a plain prompt.", "messages"
+        )

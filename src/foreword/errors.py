@@ -1,0 +1,26 @@
+"""Typed errors. Only the edges (HTTP, CLI) turn them into statuses."""
+
+
+class ForewordError(Exception):
+    """Base of every error that Foreword raises on purpose."""
+
+
+class LoadError(ForewordError):
+    """A checkpoint, tokenizer or chat template cannot be loaded."""
+
+
+class RequestError(ForewordError):
+    """A request cannot be honoured. `param` names the field; `code` is stable for programs to test."""
+
+    def __init__(self, message: str, param: str | None = None, code: str = "invalid_request") -> None:
+        super().__init__(message, param, code)
+        self.message = f"{param}: {message}" if param else message
+        self.param = param
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class TemplateError(RequestError):
+    """The chat template rejected the request, failed on it, or went past its budget."""

@@ -1,0 +1,244 @@
+"""The one public class. The library, the CLI and the server all go through it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self, get_args
+
+import msgspec
+import numpy as np
+
+from foreword.chat.abilities import describe
+from foreword.chat.renderer import ChatOptions
+from foreword.chat.templates import ChatTemplates
+from foreword.chat.traits import ContentFormat
+from foreword.checkpoint import Checkpoint, locate, read_text
+from foreword.errors import LoadError, RequestError
+from foreword.inputs import length
+from foreword.inputs.generate import generate_request, new_request_id
+from foreword.inputs.prompt import Prompt
+from foreword.inputs.sampling import check_token_ids
+from foreword.protocol.parsing import RawRequest, invalid_text_error, parse_request, plain_values
+from foreword.protocol.requests import (
+    ChatFields,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    JsonObject,
+    PromptRequest,
+    TokenizeRequest,
+)
+from foreword.protocol.responses import GenerateRequest, TokenizeResponse
+from foreword.tokenizer import TokenIds, Tokenizer
+
+
+class Frontend:
+    """Turns requests into what one model must be fed. Safe to share between threads."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        options: ChatOptions,
+        max_model_len: int | None,
+        trust_request_chat_template: bool,
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._options = options
+        self._trusts_requests = trust_request_chat_template
+        self.tokenizer = tokenizer
+        self.max_model_len = max_model_len or checkpoint.context_length
+        self.vocab_size = tokenizer.vocab_size
+        named = checkpoint.special_tokens(tokenizer.added, lambda id: tokenizer.token_strings([id])[0])
+        ids = {name: id for name, token in named.items() if (id := tokenizer.token_id(token)) is not None}
+        self.special_tokens: Mapping[str, str] = MappingProxyType(named)
+        self.special_token_ids: Mapping[str, int] = MappingProxyType(ids)
+        eos = [ids["eos_token"]] if "eos_token" in ids else []
+        self.eos_token_ids = tuple(dict.fromkeys([*eos, *checkpoint.eos_token_ids]))
+        self.sampling_defaults: Mapping[str, float] = MappingProxyType(checkpoint.sampling_defaults)
+        self.chat_templates: Mapping[str, str] = MappingProxyType(checkpoint.templates)
+        self._templates = ChatTemplates(
+            checkpoint.templates, tokenizer, named, options, trust_requests=trust_request_chat_template
+        )
+
+    @classmethod
+    def load(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        chat_template_content_format: ContentFormat = "auto",
+        default_chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_model_len: int | None = None,
+        trust_request_chat_template: bool = False,
+        allow_control_tokens: bool = False,
+        allow_dropped_content: bool = False,
+        permissive: bool = False,
+    ) -> Self:
+        """Load a Hub id or a folder, without its weights. `docs/library.md` explains the options."""
+        if chat_template_content_format not in get_args(ContentFormat):
+            raise LoadError("chat_template_content_format must be 'auto', 'string' or 'openai'.")
+        if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 1):
+            raise LoadError("max_model_len must be a positive integer.")
+        checkpoint = Checkpoint.read(locate(model, revision))
+        if chat_template is not None:
+            checkpoint = replace(checkpoint, templates={"default": _template_text(chat_template, checkpoint)})
+        options = ChatOptions(
+            chat_template_content_format,
+            plain_values(default_chat_template_kwargs or {}),
+            allow_control_tokens or permissive,
+            allow_dropped_content or permissive,
+        )
+        tokenizer = Tokenizer(checkpoint.tokenizer_definition())
+        front = cls(checkpoint, tokenizer, options, max_model_len, trust_request_chat_template)
+        tokenizer.flag_special(front._templates.controls)
+        return front
+
+    def with_adapter(self, adapter: str | os.PathLike[str]) -> Self:
+        """This model under a LoRA adapter, whose own tokenizer and template are used where it has them."""
+        checkpoint = self._checkpoint.with_adapter(locate(adapter))
+        if checkpoint == self._checkpoint:
+            return self
+        is_shared = checkpoint.tokenizer_file == self._checkpoint.tokenizer_file
+        tokenizer = self.tokenizer if is_shared else Tokenizer(checkpoint.tokenizer_definition())
+        front = type(self)(checkpoint, tokenizer, self._options, self.max_model_len, self._trusts_requests)
+        if not is_shared:
+            tokenizer.flag_special(front._templates.controls)
+        return front
+
+    def chat(self, request: RawRequest | ChatRequest) -> Prompt:
+        """The prompt for an OpenAI chat request, given as a dict or as JSON."""
+        parsed = parse_request(request, ChatRequest)
+        return self._chat(parsed, parsed.messages)
+
+    def completion(self, request: RawRequest | CompletionRequest) -> list[Prompt]:
+        """The prompts of an OpenAI completion request. Control tokens in the text keep their meaning."""
+        parsed = parse_request(request, CompletionRequest)
+        for unsupported in ("suffix", "prompt_embeds"):
+            if getattr(parsed, unsupported):
+                raise RequestError("this field is not supported. Remove it.", unsupported)
+        sent: Any = parsed.prompt
+        if not sent:
+            raise RequestError("send a text, a list of token ids, or a list of either.", "prompt")
+        kinds = set() if isinstance(sent, str) else set(map(type, sent))
+        if kinds <= {int}:
+            return [self._plain(parsed, sent, "prompt")]
+        if int in kinds:
+            raise RequestError(
+                "token ids cannot stand beside whole prompts. Put them in a list of their own.", "prompt"
+            )
+        return [self._plain(parsed, item, f"prompt[{index}]") for index, item in enumerate(sent)]
+
+    def tokenize(self, request: RawRequest | TokenizeRequest) -> TokenizeResponse:
+        """Count a `prompt` or `messages`: the ids of `completion` or `chat`, but also past the context length."""
+        parsed = parse_request(request, TokenizeRequest)
+        if parsed.messages is not None and parsed.prompt is None:
+            prompt = self._chat(parsed, parsed.messages, counting=True)
+        elif parsed.prompt is not None and parsed.messages is None:
+            prompt = self._plain(parsed, parsed.prompt, "prompt", counting=True)
+        else:
+            raise RequestError("send either prompt or messages.", "prompt")
+        ids: Any = prompt.token_ids
+        strings = self.tokenizer.token_strings(ids.tolist()) if parsed.return_token_strs else None
+        return TokenizeResponse(len(ids), self.max_model_len, ids, strings)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> TokenIds:
+        """The ids of a plain text, in which control tokens keep their meaning."""
+        request = TokenizeRequest(prompt=text, add_special_tokens=add_special_tokens)
+        return self._plain(request, text, "prompt", counting=True).token_ids
+
+    def decode(self, token_ids: Sequence[int] | TokenIds) -> str:
+        ids = parse_request({"tokens": token_ids}, DetokenizeRequest).tokens
+        check_token_ids(ids, self.vocab_size, "tokens")
+        return self.tokenizer.decode(ids)
+
+    def generate_request(self, prompt: Prompt, request_id: str | None = None) -> GenerateRequest:
+        """The prompt with its sampling settings, as vLLM's render routes give it."""
+        request_id = request_id or prompt.request.request_id or new_request_id()
+        return generate_request(prompt, request_id, self.sampling_defaults, self.max_model_len, self.vocab_size)
+
+    def info(self) -> JsonObject:
+        """The model's limits and tokens, and what its template can and cannot do."""
+        default = self._templates.named.get("default") or next(iter(self._templates.named.values()), None)
+        return {
+            "max_model_len": self.max_model_len,
+            "vocab_size": self.vocab_size,
+            "encoder": "fastokens" if self.tokenizer.is_fast else "tokenizers",
+            "special_tokens": dict(self.special_tokens),
+            "special_token_ids": dict(self.special_token_ids),
+            "eos_token_ids": list(self.eos_token_ids),
+            "sampling_defaults": dict(self.sampling_defaults),
+            "templates": list(self.chat_templates),
+            "template": describe(self._templates, default) if default else None,
+        }
+
+    def tokenizer_info(self) -> JsonObject:
+        """The tokenizer's config with the template in use, and without local paths."""
+        config = {
+            key: value
+            for key, value in self._checkpoint.tokenizer_config.items()
+            if not key.endswith(("_file", "_path", "_dir")) and not (isinstance(value, str) and os.path.isabs(value))
+        }
+        templates = dict(self.chat_templates)
+        return {
+            **config,
+            **self.special_tokens,
+            "tokenizer_class": config.get("tokenizer_class") or "PreTrainedTokenizerFast",
+            "added_tokens_decoder": {str(token.id): text for text, token in self.tokenizer.added.items()},
+            "chat_template": templates if templates.keys() - {"default"} else templates.get("default"),
+        }
+
+    def _chat(self, request: ChatFields, messages: list[JsonObject], *, counting: bool = False) -> Prompt:
+        try:
+            renderer = self._templates.choose(request)
+            rendering = renderer.render(request, messages)
+            if not counting:
+                length.refuse_hopeless(rendering.text, self.tokenizer, request, self.max_model_len, "messages")
+            ids = renderer.encode(rendering)
+        except UnicodeEncodeError:
+            raise invalid_text_error(request) from None
+        except (RecursionError, msgspec.EncodeError):
+            raise RequestError("it is nested too deeply.", "messages") from None
+        prompt = Prompt(rendering.text, ids, request, rendering.notes, rendering.media)
+        return self._fitted(prompt, bool(request.add_special_tokens), "messages", counting)
+
+    def _plain(self, request: PromptRequest, sent: str | list[int], param: str, *, counting: bool = False) -> Prompt:
+        if not isinstance(sent, str):
+            check_token_ids(sent, self.vocab_size, param)
+            return self._fitted(Prompt(None, np.array(sent, np.uint32), request), False, param, counting)
+        try:
+            if not counting:
+                length.refuse_hopeless(sent, self.tokenizer, request, self.max_model_len, param)
+            prompt = Prompt(sent, self.tokenizer.encode(sent), request)
+        except UnicodeEncodeError:
+            raise invalid_text_error(request) from None
+        return self._fitted(prompt, request.add_special_tokens is not False, param, counting)
+
+    def _fitted(self, prompt: Prompt, add_special_tokens: bool, param: str, counting: bool) -> Prompt:
+        request = prompt.request
+        affixes = self.tokenizer.affixes if add_special_tokens else length.NO_AFFIXES
+        prompt.token_ids, cut = length.fit(prompt.token_ids, affixes, request, self.max_model_len)
+        if cut and prompt.media_parts:
+            raise RequestError("it could cut an image, audio or video in two. Remove it.", "truncate_prompt_tokens")
+        if cut:
+            prompt.notes += (f"truncate_prompt_tokens: {cut} tokens were cut.",)
+            prompt.text = prompt.text and self.tokenizer.decode(prompt.token_ids.tolist())
+        if not counting:
+            length.check_context(len(prompt.token_ids), request, self.max_model_len, param)
+        return prompt
+
+
+def _template_text(template: str | os.PathLike[str], checkpoint: Checkpoint) -> str:
+    """A template given as Jinja text, as the name of one in the checkpoint, or as a file."""
+    if isinstance(template, str):
+        if template in checkpoint.templates:
+            return checkpoint.templates[template]
+        if ("{{" in template or "{%" in template) and not os.path.isfile(template):
+            return template
+    path = Path(template).expanduser()
+    if not os.path.exists(path):
+        raise LoadError(f"chat_template {str(template)[:200]!r} is not a file, a template's name or Jinja text.")
+    return read_text(path)

@@ -1,0 +1,81 @@
+"""Turns a prompt into a request for vLLM's `/inference/v1/generate`."""
+
+from collections.abc import Mapping
+from random import getrandbits
+from typing import Any
+
+from msgspec import UNSET
+
+from foreword.errors import RequestError
+from foreword.inputs.prompt import Prompt
+from foreword.inputs.sampling import sampling_params
+from foreword.protocol.requests import ChatRequest, CompletionRequest, JsonObject, PromptRequest
+from foreword.protocol.responses import GenerateRequest, ParseContext
+
+
+def new_request_id() -> str:
+    return f"{getrandbits(64):016x}"
+
+
+def generate_request(
+    prompt: Prompt, request_id: str, defaults: Mapping[str, float], context: int | None, vocab_size: int
+) -> GenerateRequest:
+    request = prompt.request
+    _refuse_unsupported(request)
+    room = None if context is None else context - len(prompt.token_ids)
+    token_ids: Any = prompt.token_ids
+    result = GenerateRequest(
+        request_id=request_id,
+        token_ids=token_ids,
+        sampling_params=sampling_params(request, defaults, room, vocab_size),
+        model=request.model,
+        return_token_ids=request.return_token_ids,
+        parse_context=None,
+        stream=bool(request.stream),
+        stream_options=request.stream_options,
+        cache_salt=request.cache_salt,
+        priority=request.priority or 0,
+        kv_transfer_params=request.kv_transfer_params,
+        ec_transfer_params=request.ec_transfer_params,
+    )
+    if isinstance(request, ChatRequest):
+        result.parse_context = context_of_reply = _parse_context(request)
+        if context_of_reply.tool_choice != "none":
+            result.sampling_params["skip_special_tokens"] = False  # calls may be written with them
+        if prompt.media_parts:
+            result.content_parts = list(prompt.media_parts)
+            result.mm_processor_kwargs = request.mm_processor_kwargs or UNSET
+            result.media_io_kwargs = request.media_io_kwargs or UNSET
+    return result
+
+
+def _parse_context(request: ChatRequest) -> ParseContext:
+    continues = bool(request.continue_final_message)
+    kwargs: JsonObject = {
+        **(request.chat_template_kwargs or {}),
+        "add_generation_prompt": not continues and request.add_generation_prompt is not False,
+        "continue_final_message": continues,
+    }
+    if request.reasoning_effort:
+        kwargs["reasoning_effort"] = request.reasoning_effort
+    return ParseContext(
+        request.tools,
+        request.tool_choice or ("auto" if request.tools else "none"),
+        request.parallel_tool_calls is not False,
+        request.include_reasoning is not False,
+        kwargs,
+        sum([len(calls) for message in request.messages if (calls := message.get("tool_calls"))]),
+    )
+
+
+def _refuse_unsupported(request: PromptRequest) -> None:
+    if request.use_beam_search:
+        raise RequestError("beam search cannot be sent to an engine as one request. Remove it.", "use_beam_search")
+    if request.return_token_offsets:
+        raise RequestError("token offsets are not supported. Remove it.", "return_token_offsets")
+    if request.stream_options is not None and not request.stream:
+        raise RequestError("it needs stream to be true.", "stream_options")
+    if isinstance(request, CompletionRequest) and (request.best_of or 1) > (request.n or 1):
+        raise RequestError("it is not supported. Use n, and choose among the replies.", "best_of")
+    if isinstance(request, ChatRequest) and "audio" in (request.modalities or ()):
+        raise RequestError("replies are text only. Remove 'audio'.", "modalities")

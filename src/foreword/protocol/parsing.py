@@ -1,0 +1,81 @@
+"""Reads a request from JSON or from Python objects, with errors that name the field."""
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+
+from foreword.errors import RequestError
+
+R = TypeVar("R", bound=msgspec.Struct)
+RawRequest = Mapping[str, Any] | bytes | bytearray | memoryview | str
+
+_LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(\w+)`")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_decoder = cache(msgspec.json.Decoder)
+
+
+def parse_request(request: RawRequest | R, kind: type[R]) -> R:
+    """The result shares no container with the caller's objects, and holds JSON values only."""
+    try:
+        if isinstance(request, (bytes, bytearray, memoryview, str)):
+            has_mark = not isinstance(request, str) and request[:3] == BOM_UTF8
+            parsed: R = _decoder(kind).decode(request[3:] if has_mark else request)
+            return parsed
+        if isinstance(request, kind):
+            return request
+        return msgspec.convert(plain_values(request), kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _field_error(str(error)) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
+        raise RequestError(f"The request is not valid JSON: {reason}.", code="invalid_json") from None
+    except RecursionError:
+        raise RequestError("The request is nested too deeply.", code="invalid_json") from None
+
+
+def plain_values(value: Any) -> Any:
+    try:
+        return msgspec.to_builtins(value, enc_hook=_plain_value)
+    except TypeError as error:
+        raise RequestError(f"The request must hold JSON values only: {error}.") from None
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    for method in ("model_dump", "tolist"):  # the OpenAI client's objects; NumPy's arrays and scalars
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"found a {type(value).__name__}")
+
+
+def _field_error(text: str) -> RequestError:
+    located = _LOCATION.fullmatch(text)
+    reason, path = located.groups() if located else (text, "")
+    if missing := _MISSING.fullmatch(reason):
+        return RequestError("this field is required.", f"{path}.{missing[1]}".lstrip("."))
+    if not path:
+        return RequestError(f"The request must be a JSON object. {reason}.")
+    return RequestError(f"{reason[0].lower()}{reason[1:200]}.", path.replace("[...]", ""))
+
+
+def invalid_text_error(request: msgspec.Struct) -> RequestError:
+    """For a Python string that cannot be written as UTF-8. The JSON decoder lets none through."""
+    pending: list[tuple[str, Any]] = list(msgspec.structs.asdict(request).items())
+    param = None
+    while pending and param is None:
+        path, value = pending.pop()
+        if isinstance(value, str) and _SURROGATE.search(value):
+            param = path.encode(errors="replace").decode()
+        elif isinstance(value, dict):
+            pending += [(path, key) for key in value] + [(f"{path}.{key}", item) for key, item in value.items()]
+        elif isinstance(value, (list, tuple)):
+            pending += [(f"{path}[{index}]", item) for index, item in enumerate(value)]
+    return RequestError("the text holds half of a surrogate pair. Send valid Unicode.", param)

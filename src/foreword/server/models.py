@@ -1,0 +1,44 @@
+"""The models that a server answers for."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from foreword.errors import RequestError
+from foreword.frontend import Frontend
+from foreword.protocol.responses import ModelCard, ModelList
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    front: Frontend
+    parent: str | None = None
+    """For an adapter, the name of its base model."""
+
+
+class Models:
+    def __init__(self, models: Mapping[str, Frontend | ServedModel]) -> None:
+        self._served = {name: ServedModel(it) if isinstance(it, Frontend) else it for name, it in models.items()}
+        self._created = int(time.time())
+        bases = {id(model.front) for model in self._served.values() if model.parent is None}
+        self._default = next(name for name, it in self._served.items() if not it.parent) if len(bases) == 1 else None
+        self.are_fast = all(model.front.tokenizer.is_fast for model in self._served.values())
+
+    def find(self, name: str | None) -> tuple[str, Frontend]:
+        name = name or self._default
+        if name in self._served:
+            return name, self._served[name].front
+        names = ", ".join(self._served)
+        if name is None:
+            raise RequestError(f"this server has several models. Name one of: {names}.", "model")
+        raise RequestError(f"there is no model {name[:200]!r}. Use one of: {names}.", "model", "model_not_found")
+
+    def listing(self) -> ModelList:
+        return ModelList(
+            data=[
+                ModelCard(
+                    id=name, created=self._created, root=name, parent=it.parent, max_model_len=it.front.max_model_len
+                )
+                for name, it in self._served.items()
+            ]
+        )

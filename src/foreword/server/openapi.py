@@ -1,0 +1,37 @@
+"""The OpenAPI document, from the route tables and the wire types."""
+
+from typing import Any
+
+import msgspec
+
+from foreword import __version__
+from foreword.protocol.requests import JsonObject
+from foreword.protocol.responses import ErrorResponse
+from foreword.server.routes import GETS, POSTS
+
+
+def document() -> JsonObject:
+    schemas: JsonObject = {}
+
+    def content(kind: Any) -> JsonObject:
+        if kind is None:
+            return {}
+        (schema,), components = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
+        schemas.update(components)
+        return {"content": {"application/json": {"schema": schema}}}
+
+    def operation(summary: str, response: Any) -> JsonObject:
+        error = {"description": "The request is refused", **content(ErrorResponse)}
+        return {"summary": summary, "responses": {"200": {"description": "OK", **content(response)}, "4XX": error}}
+
+    paths = {path: {"get": operation(*route)} for path, route in GETS.items()}
+    paths["/tokenizer_info"]["get"]["parameters"] = [{"name": "model", "in": "query", "schema": {"type": "string"}}]
+    for path, route in POSTS.items():
+        body = {"required": True, **content(route.request)}
+        paths[path] = {"post": {**operation(route.summary, route.response), "requestBody": body}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Foreword", "version": __version__},
+        "paths": paths,
+        "components": {"schemas": schemas},
+    }

@@ -1,0 +1,48 @@
+"""What `foreword serve` was asked for, in a form that can be handed to worker processes."""
+
+from typing import Any
+
+import msgspec
+
+from foreword.errors import LoadError
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    models: list[str]
+    served_names: list[str] = []
+    adapters: list[str] = []
+    """Each is `name=path`, or vLLM's JSON with `name`, `path` and `base_model_name`."""
+    load_options: dict[str, Any] = {}
+    api_keys: list[str] = []
+    max_body_bytes: int
+    host: str
+    port: int
+    workers: int
+
+    def names(self) -> list[list[str]]:
+        """The names of each model. One model may have several."""
+        if not self.served_names:
+            return [[model] for model in self.models]
+        if len(self.models) == 1:
+            return [self.served_names]
+        if len(self.served_names) != len(self.models):
+            raise LoadError("With several models, give --served-model-name once for each, in the same order.")
+        return [[name] for name in self.served_names]
+
+
+class Adapter(msgspec.Struct):
+    name: str
+    path: str
+    base_model_name: str | None = None
+
+
+def parse_adapter(text: str) -> Adapter:
+    if text.lstrip().startswith("{"):
+        try:
+            return msgspec.json.decode(text, type=Adapter)
+        except msgspec.DecodeError as error:
+            raise LoadError(f"--lora-modules: {error}.") from None
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise LoadError(f"--lora-modules takes name=path, not {text!r}.")
+    return Adapter(name, path)

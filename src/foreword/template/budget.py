@@ -1,0 +1,117 @@
+"""What one render may spend: CPU time, and memory in proportion to the request."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from itertools import chain
+from typing import Any
+
+from foreword.errors import TemplateError
+
+BASE_CHARACTERS = 4 << 20
+CHARACTERS_PER_REQUEST_CHARACTER = 16
+SMALL = 1 << 16  # values up to this size are not worth a check
+_STEPS_PER_CLOCK_READ = 64
+
+
+class Budget:
+    __slots__ = ("deadline", "held", "limit", "seconds", "steps", "variables")
+
+    def __init__(self, variables: dict[str, Any], seconds: float) -> None:
+        self.variables: dict[str, Any] | None = variables
+        self.seconds = seconds
+        self.steps = _STEPS_PER_CLOCK_READ
+        self.deadline = 0.0
+        self.limit = BASE_CHARACTERS
+        self.held = 0
+
+    def read_clock(self) -> None:
+        self.steps = _STEPS_PER_CLOCK_READ
+        now = time.thread_time()
+        if not self.deadline:
+            self.deadline = now + self.seconds
+        elif now > self.deadline:
+            raise _exceeded(f"work ({self.seconds:.1f} CPU-seconds)")
+
+    def check_size(self, size: int) -> None:
+        if size > self.limit and self.variables is not None:
+            # Measuring the request is left until a render turns out to be large.
+            self.limit += CHARACTERS_PER_REQUEST_CHARACTER * deep_size(self.variables)
+            self.variables = None
+        if size > self.limit:
+            raise _exceeded(f"output ({self.limit:,} characters)")
+
+
+CURRENT: ContextVar[Budget] = ContextVar("template_budget")
+
+
+def _exceeded(what: str) -> TemplateError:
+    return TemplateError(
+        f"the chat template went past its budget of {what}. Simplify the template, its arguments or the request.",
+        "messages",
+        "template_budget",
+    )
+
+
+def spend(steps: int = 1) -> None:
+    budget = CURRENT.get()
+    budget.steps -= steps
+    if budget.steps < 0:
+        budget.read_clock()
+
+
+def reserve(size: int) -> None:
+    """Allow a value of `size` characters to be built, or raise."""
+    if size > SMALL:
+        budget = CURRENT.get()
+        budget.check_size(size)
+        budget.read_clock()
+
+
+def hold(container: Any, times: int = 1) -> Any:
+    """Charge for a container that the template builds. Shared items count each time, as they would when printed."""
+    budget = CURRENT.get()
+    budget.held += deep_size(container) * times
+    budget.check_size(budget.held)
+    return container
+
+
+def deep_size(value: Any) -> int:
+    size = 0
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        size += 4
+        if isinstance(item, str):
+            size += len(item)
+        elif isinstance(item, dict):
+            pending += item
+            pending += item.values()
+        elif isinstance(item, (list, tuple)):
+            pending += item
+    return size
+
+
+def metered(items: Any) -> Iterable[Any]:
+    """The items of a loop, each costing a step."""
+    if type(items) is not list:
+        return _one_by_one(items)
+    if len(items) > _STEPS_PER_CLOCK_READ:
+        return chain.from_iterable(_in_slices(items))
+    spend(len(items) + 1)
+    return items
+
+
+def _one_by_one(items: Iterable[Any]) -> Iterator[Any]:
+    budget = CURRENT.get()
+    for item in items:
+        budget.steps -= 1
+        if budget.steps < 0:
+            budget.read_clock()
+        yield item
+
+
+def _in_slices(items: list[Any]) -> Iterator[list[Any]]:
+    for start in range(0, len(items), _STEPS_PER_CLOCK_READ):
+        spend(_STEPS_PER_CLOCK_READ)
+        yield items[start : start + _STEPS_PER_CLOCK_READ]

@@ -1,0 +1,248 @@
+"""Compiles Jinja expressions to Python expressions.
+
+Each fast path tests for an exact built-in type and does what the sandbox would do for it. Anything else is handed to
+the runtime. Template text reaches the generated code only through `repr` or the table of constants.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from jinja2 import Undefined, nodes
+from jinja2.idtracking import Symbols
+
+from foreword.template.sandbox import Sandbox
+from foreword.template.source import TemplateSource
+from foreword.template.tally import tallied
+
+# Methods that change nothing and return little more than they are given.
+_TEXT_METHODS = frozenset(
+    ["strip", "lstrip", "rstrip", "startswith", "endswith", "split", "rsplit", "lower", "upper", "find", "count"]
+)
+_DICT_METHODS = frozenset(["get", "items", "keys", "values"])
+_COMPARISONS = {"eq": "==", "ne": "!=", "gt": ">", "gteq": ">=", "lt": "<", "lteq": "<=", "in": "in", "notin": "not in"}
+_CHECKED_OPERATORS = {"*": "multiply", "**": "power", "%": "modulo"}
+_INLINE_TESTS = {
+    "defined": "(type({}) is not Undefined)",
+    "undefined": "(type({}) is Undefined)",
+    "none": "({} is None)",
+    "true": "({} is True)",
+    "false": "({} is False)",
+    "boolean": "(type({}) is type(True))",
+    "string": "isinstance({}, str)",
+    "mapping": "isinstance({}, MAPPINGS)",
+}
+LOOP_POSITIONS = {"index0": "{i}", "index": "({i} + 1)", "first": "({i} == 0)"}
+LOOP_LOOKUPS = {
+    "last": "({i} == len({items}) - 1)",
+    "length": "len({items})",
+    "revindex": "(len({items}) - {i})",
+    "revindex0": "(len({items}) - {i} - 1)",
+    "previtem": "({items}[{i} - 1] if {i} else {undefined})",
+    "nextitem": "({items}[{i} + 1] if {i} + 1 < len({items}) else {undefined})",
+}
+MACRO_EXTRAS = ("caller", "kwargs", "varargs")
+
+
+class Unsupported(Exception):
+    """The template uses a construct that makes no sense in a chat template."""
+
+
+@dataclass(frozen=True, slots=True)
+class InlineLoop:
+    """The variables that stand in for a `loop` object."""
+
+    index: str
+    items: str
+
+
+def names_in(body: Iterable[nodes.Node]) -> list[nodes.Name]:
+    return [name for node in body for name in (node, *node.find_all(nodes.Name)) if isinstance(name, nodes.Name)]
+
+
+def terms_of(node: nodes.Expr) -> list[nodes.Expr]:
+    """`a + b + c` as a list."""
+    terms = []
+    while isinstance(node, nodes.Add):
+        terms.append(node.right)
+        node = node.left
+    return [node, *reversed(terms)]
+
+
+class ExpressionCompiler:
+    def __init__(self, source: TemplateSource, sandbox: Sandbox, weigh: Callable[[str], int]) -> None:
+        self.sandbox = sandbox
+        self.weigh = weigh
+        self.constants: dict[str, Any] = {}
+        self.scope = Symbols()
+        self.loops: dict[str, InlineLoop] = {}
+        self._numbers = count()
+        self.namespaces = {node.name for node in source.nodes if isinstance(node, nodes.NSRef)}
+        self._macros = self._directly_callable(source)
+
+    def _directly_callable(self, source: TemplateSource) -> dict[str, list[str]]:
+        """The parameters of each plain macro whose name is bound to nothing else."""
+        macros = [node for node in source.nodes if isinstance(node, nodes.Macro)]
+        bindings = Counter(node.name for node in source.nodes if isinstance(node, nodes.Name) and node.ctx != "load")
+        bindings.update([*(macro.name for macro in macros), *self.sandbox.globals, *MACRO_EXTRAS])
+        return {
+            macro.name: [parameter.name for parameter in macro.args]
+            for macro in macros
+            if bindings[macro.name] == 1 and not any(name.name in MACRO_EXTRAS for name in names_in([macro]))
+        }
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def constant(self, value: Any) -> str:
+        name = self.fresh("c")
+        self.constants[name] = value
+        return name
+
+    def expression(self, node: nodes.Node) -> str:
+        match node:
+            case nodes.Name():
+                return self.scope.ref(node.name)
+            case nodes.Const(value=str(text)) | nodes.TemplateData(data=text):
+                tally = self.weigh(text)
+                return self.constant(tallied(text, tally)) if tally else repr(text)
+            case nodes.Const():
+                return self.constant(node.value)
+            case nodes.Getattr():
+                return self._attribute(node)
+            case nodes.Getitem():
+                return self._item(node)
+            case nodes.Call():
+                return self.call(node)
+            case nodes.Filter(node=nodes.Node() as value):
+                return self.filter(node, self.expression(value))
+            case nodes.Test():
+                return self._test(node)
+            case nodes.Tuple() | nodes.List() | nodes.Dict():
+                return self._container(node)
+            case nodes.CondExpr():
+                otherwise = self.expression(node.expr2) if node.expr2 else self.constant(Undefined("no else branch"))
+                return f"({self.expression(node.expr1)} if {self.expression(node.test)} else {otherwise})"
+            case _:
+                return self._operation(node)
+
+    def _listed(self, items: Iterable[nodes.Node]) -> str:
+        return "".join(f"{self.expression(item)}, " for item in items)
+
+    def _operation(self, node: nodes.Node) -> str:
+        match node:
+            case nodes.Compare():
+                rest = "".join(f" {_COMPARISONS[operand.op]} {self.expression(operand.expr)}" for operand in node.ops)
+                return f"({self.expression(node.expr)}{rest})"
+            case nodes.Concat():
+                return f"concatenate({self._listed(node.nodes)})"
+            case nodes.Add() if not (isinstance(node.right, nodes.Const) and isinstance(node.right.value, int)):
+                return f"add({self._listed(terms_of(node))})"
+            case nodes.BinExpr() if node.operator in _CHECKED_OPERATORS:
+                return f"{_CHECKED_OPERATORS[node.operator]}({self._listed((node.left, node.right))})"
+            case nodes.BinExpr():
+                return f"({self.expression(node.left)} {node.operator} {self.expression(node.right)})"
+            case nodes.UnaryExpr():
+                return f"({node.operator} {self.expression(node.node)})"
+        raise Unsupported(node)
+
+    def _container(self, node: nodes.Tuple | nodes.List | nodes.Dict) -> str:
+        if isinstance(node, nodes.Dict):
+            pairs = (f"{self.expression(pair.key)}: {self.expression(pair.value)}" for pair in node.items)
+            code = f"{{{', '.join(pairs)}}}"
+        else:
+            code = ("[{}]" if isinstance(node, nodes.List) else "({})").format(self._listed(node.items))
+        return f"hold({code})" if node.find(nodes.Name) else code
+
+    def _by_type(self, value: str, kind: str, fast: Callable[[str], str], slow: Callable[[str], str]) -> str:
+        """Evaluate `value` once, and take the fast form if it is exactly of `kind`."""
+        name = value if value.isidentifier() else self.fresh("t")
+        first_use = name if name == value else f"{name} := {value}"
+        return f"({fast(name)} if type({first_use}) is {kind} else {slow(name)})"
+
+    def _attribute(self, node: nodes.Getattr) -> str:
+        value, key = self.expression(node.node), node.attr
+        if loop := self.loops.get(value):
+            form = LOOP_POSITIONS.get(key) or LOOP_LOOKUPS[key]
+            return form.format(i=loop.index, items=loop.items, undefined=self.constant(Undefined(f"no loop.{key}")))
+        if key.startswith("_") or hasattr(dict, key):
+            return f"get_attribute({value}, {key!r})"
+        is_namespace = isinstance(node.node, nodes.Name) and node.node.name in self.namespaces
+        kind, fields = ("Namespace", ".__dict__") if is_namespace else ("dict", "")
+        absent = self.constant(Undefined(f"{kind.lower()} has no attribute {key!r}"))
+        return self._by_type(
+            value, kind, lambda it: f"{it}{fields}.get({key!r}, {absent})", lambda it: f"get_attribute({it}, {key!r})"
+        )
+
+    def _item(self, node: nodes.Getitem) -> str:
+        value = self.expression(node.node)
+        match node.arg:
+            case nodes.Slice(start=start, stop=stop, step=step):
+                return f"{value}[{':'.join(self.expression(end) if end else '' for end in (start, stop, step))}]"
+            case nodes.Const(value=str(key)) if not hasattr(dict, key):
+                absent = self.constant(Undefined(f"dict has no attribute {key!r}"))
+                return self._by_type(
+                    value, "dict", lambda it: f"{it}.get({key!r}, {absent})", lambda it: f"get_item({it}, {key!r})"
+                )
+        return f"get_item({value}, {self.expression(node.arg)})"
+
+    def _arguments(self, node: nodes.Call | nodes.Filter | nodes.Test, caller: str | None = None) -> str:
+        code = self._listed(node.args)
+        if node.dyn_args:
+            code += f"*{self.expression(node.dyn_args)}, "
+        keywords = [f"{keyword.key!r}: {self.expression(keyword.value)}" for keyword in node.kwargs]
+        if caller:
+            keywords.append(f"'caller': {caller}")
+        if keywords:
+            code += f"**{{{', '.join(keywords)}}}, "
+        return code + (f"**{self.expression(node.dyn_kwargs)}" if node.dyn_kwargs else "")
+
+    def call(self, node: nodes.Call, caller: str | None = None) -> str:
+        target = node.node
+        if isinstance(target, nodes.Getattr) and target.attr in _TEXT_METHODS | _DICT_METHODS:
+            name = target.attr
+            kind = "str" if name in _TEXT_METHODS else "dict"
+            owner = self.expression(target.node)
+            function = self._by_type(owner, kind, lambda it: f"{it}.{name}", lambda it: f"method({it}, {name!r})")
+        elif not caller and (arguments := self._macro_arguments(node)) is not None:
+            function = self._by_type(self.expression(target), "Macro", "{}._func".format, "callee({})".format)
+            return f"{function}({', '.join(arguments)})"
+        else:
+            function = f"callee({self.expression(target)})"
+        return f"{function}({self._arguments(node, caller)})"
+
+    def _macro_arguments(self, node: nodes.Call) -> list[str] | None:
+        """Match arguments to a macro's parameters now, where that keeps the order in which they are evaluated."""
+        parameters = self._macros.get(node.node.name) if isinstance(node.node, nodes.Name) else None
+        if parameters is None or node.dyn_args or node.dyn_kwargs or len(node.args) > len(parameters):
+            return None
+        rest = parameters[len(node.args) :]
+        keywords = {keyword.key: keyword.value for keyword in node.kwargs}
+        if [name for name in rest if name in keywords] != [keyword.key for keyword in node.kwargs]:
+            return None
+        values = [*node.args, *(keywords.get(name) for name in rest)]
+        return [self.expression(value) if value else "missing" for value in values]
+
+    def filter(self, node: nodes.Filter, value: str) -> str:
+        arguments = self._arguments(node)
+        if node.name not in self.sandbox.filters:
+            return f"fail({f'there is no filter named {node.name!r}'!r}, {value})"
+        if not arguments:
+            match node.name:
+                case "length" | "count":
+                    return f"len({value})"
+                case "trim":
+                    return self._by_type(value, "str", "{}.strip()".format, "filter_trim({})".format)
+                case "string":
+                    return self._by_type(value, "str", str, "filter_string({})".format)
+        return f"filter_{node.name}({value}, {arguments})"
+
+    def _test(self, node: nodes.Test) -> str:
+        value, arguments = self.expression(node.node), self._arguments(node)
+        if node.name in _INLINE_TESTS and not arguments and not isinstance(node.node, nodes.Literal):
+            return _INLINE_TESTS[node.name].format(value)
+        if node.name not in self.sandbox.tests:
+            return f"fail({f'there is no test named {node.name!r}'!r}, {value})"
+        return f"test_{node.name}({value}, {arguments})"

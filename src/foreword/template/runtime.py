@@ -1,0 +1,111 @@
+"""The operations that compiled templates call when an inline check does not settle the matter."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateRuntimeError, Undefined
+from jinja2.runtime import LoopContext, Macro
+from jinja2.utils import missing
+
+from foreword.template import growth
+from foreword.template.budget import SMALL, hold, metered, reserve, spend
+from foreword.template.sandbox import Namespace, Sandbox, check_attribute_name
+from foreword.template.tally import Tallied, tallied, tally_of
+
+_MAX_INTEGER_BITS = 1 << 16
+
+
+class Runtime:
+    """Compiled code sees each public method as a global, so a subclass can run the same code another way."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+
+    def globals(self) -> dict[str, Any]:
+        sandbox = self.sandbox
+        plain = (type, str, dict, list, len, isinstance, enumerate, Undefined, LoopContext, Macro, Namespace)
+        budgeting = (metered, spend, hold, tally_of, check_attribute_name)
+        return {
+            "__builtins__": {},
+            **{name: getattr(self, name) for name in dir(self) if not name.startswith("_")},
+            **{value.__name__: value for value in (*plain, *budgeting)},
+            **{f"filter_{name}": function for name, function in sandbox.filters.items()},
+            **{f"test_{name}": function for name, function in sandbox.tests.items()},
+            **{f"global_{name}": value for name, value in sandbox.globals.items()},
+            "get_attribute": sandbox.getattr,
+            "missing": missing,
+            "MAPPINGS": (dict, MappingProxyType),
+        }
+
+    def finish(self, pieces: Sequence[str], tally: int) -> str:
+        size = sum(map(len, pieces))
+        if size > SMALL:
+            reserve(size)
+        return tallied("".join(pieces), tally) if tally else "".join(pieces)
+
+    def text(self, value: Any) -> str:
+        return value if type(value) is Tallied else str(value)
+
+    def concatenate(self, *values: Any) -> str:
+        pieces = [value if type(value) is str else self.text(value) for value in values]
+        return self.finish(pieces, sum(map(tally_of, pieces)))
+
+    def add(self, *terms: Any) -> Any:
+        tally = 0
+        for term in terms:
+            if type(term) is Tallied:
+                tally += term._tally
+            elif type(term) is not str:
+                return self._add_in_turn(*terms)
+        return self.finish(terms, tally)
+
+    def _add_in_turn(self, total: Any, *terms: Any) -> Any:
+        for term in terms:
+            if isinstance(total, (list, tuple)) and isinstance(term, (list, tuple)):
+                hold(min(total, term, key=len))  # the longer one was paid for as it grew
+            total = total + term
+            if isinstance(total, (str, bytes)):
+                reserve(len(total))
+        return total
+
+    def multiply(self, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            self._check_bits(left.bit_length() + right.bit_length())
+        elif isinstance(left, int) or isinstance(right, int):
+            times, repeated = (left, right) if isinstance(left, int) else (right, left)
+            if isinstance(repeated, (str, bytes)):
+                reserve(len(repeated) * times)
+            elif isinstance(repeated, (list, tuple)):
+                hold(repeated, max(times, 0))
+        return left * right
+
+    def power(self, base: Any, exponent: Any) -> Any:
+        if isinstance(base, int) and isinstance(exponent, int) and abs(base) > 1:
+            self._check_bits(base.bit_length() * exponent)
+        return base**exponent
+
+    def _check_bits(self, bits: int) -> None:
+        if bits > _MAX_INTEGER_BITS:
+            reserve(1 << 62)
+
+    def modulo(self, left: Any, right: Any) -> Any:
+        if isinstance(left, (str, bytes)):
+            reserve(growth.formatted(left, right))
+        return left % right
+
+    def get_item(self, value: Any, key: Any) -> Any:
+        try:
+            return value[key]
+        except (TypeError, LookupError):
+            return self.sandbox.getitem(value, key)
+
+    def callee(self, value: Any) -> Callable[..., Any]:
+        return partial(self.sandbox.call, self.sandbox.context, value)
+
+    def method(self, value: Any, name: str) -> Callable[..., Any]:
+        return self.callee(self.sandbox.getattr(value, name))
+
+    def fail(self, message: str, /, *_: Any, **__: Any) -> NoReturn:
+        raise TemplateRuntimeError(message)

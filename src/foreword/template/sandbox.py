@@ -1,0 +1,141 @@
+"""The Jinja environment of transformers, with a budget. Whatever is off the compiled fast path runs through it."""
+
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+from types import BuiltinMethodType, MethodType
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.runtime import Context
+from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from foreword.template import growth
+from foreword.template.budget import hold, reserve, spend
+from foreword.template.tally import Tallied, tallied
+from foreword.template.tojson import tojson
+
+# These build nothing new, or keep to the budget by themselves.
+_UNMETERED_FILTERS = frozenset(["tojson", "trim", "default", "d", "length", "count", "first", "last", "items"])
+
+
+class Namespace:
+    """What `namespace()` returns. Compiled code reads and writes its `__dict__` directly."""
+
+    def __repr__(self) -> str:
+        text = f"<Namespace {self.__dict__!r}>"
+        spend()
+        reserve(len(text))
+        return text
+
+
+def check_attribute_name(name: Any) -> None:
+    if isinstance(name, str) and name.startswith("_"):
+        raise SecurityError(f"a namespace attribute cannot start with an underscore: {name!r}")
+
+
+def namespace(*args: Any, **kwargs: Any) -> Namespace:
+    result = Namespace()
+    result.__dict__.update(*args, **kwargs)
+    for name in result.__dict__:
+        check_attribute_name(name)
+    return result
+
+
+class _DictMaker:
+    """Stands for `dict`, whose other class attributes would let a template change any mapping."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return hold(dict(*args, **kwargs))
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        result = dict.fromkeys(keys, value)
+        hold(value, len(result))
+        return result
+
+
+def _raise_exception(message: Any) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+def _trim(value: Any, chars: Any = None) -> Any:
+    text = (value if isinstance(value, str) else str(value)).strip(chars)
+    return _after_strip(value, text, chars)
+
+
+def _after_strip(value: Any, stripped: Any, chars: Any = None) -> Any:
+    # No tallied token starts or ends with white space, so stripping that leaves them whole.
+    if type(value) is Tallied and (chars is None or chars.isspace()):
+        return tallied(stripped, value._tally)
+    return stripped
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__()
+        del self.globals["lipsum"]  # random text of any length
+        self.globals.update(
+            raise_exception=_raise_exception, strftime_now=_strftime_now, dict=_DictMaker(), namespace=namespace
+        )
+        # Filters read only the environment from a context, so one serves every render.
+        self.context = Context(self, {}, None, {})
+        self.filters = {name: self._filter(name, self._bound(function)) for name, function in self.filters.items()}
+        self.filters.update(tojson=self._filter("tojson", tojson), trim=self._filter("trim", _trim))
+        self.tests = {name: self._bound(function) for name, function in self.tests.items()}
+
+    def _bound(self, function: Any) -> Any:
+        wanted = getattr(function, "jinja_pass_arg", None)
+        if wanted is None:
+            return function
+        first = {"context": self.context, "eval_context": self.context.eval_ctx, "environment": self}[wanted.name]
+        return partial(function, first)
+
+    def _filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        if name in _UNMETERED_FILTERS:
+            return function
+        bound = growth.FILTERS.get(name)
+
+        def budgeted(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if name == "join":
+                value = list(value)
+            if bound:
+                reserve(bound(value, *args, **kwargs))
+            return _charged(function(value, *args, **kwargs))
+
+        return budgeted
+
+    def wrap_str_format(self, value: Any) -> Callable[..., Any] | None:
+        """Jinja passes every attribute that a template reads through here, before its own safety check."""
+        if not isinstance(value, (BuiltinMethodType, MethodType)):
+            return None
+        owner, name = value.__self__, value.__name__
+        if not isinstance(owner, (str, bytes, int)) or name.startswith("_"):
+            return None
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if name == "join" and args:
+                args = (list(args[0]), *args[1:])
+            return self.call_method(owner, name, *args, **kwargs)
+
+        return method
+
+    def call_method(self, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if bound := growth.METHODS.get(name):
+            reserve(bound(owner, *args, **kwargs))
+        method = getattr(owner, name)
+        result = (super().wrap_str_format(method) or method)(*args, **kwargs)
+        if name in ("strip", "lstrip", "rstrip"):
+            return _after_strip(owner, result, *args)
+        return _charged(result)
+
+
+def _charged(result: Any) -> Any:
+    spend()
+    if isinstance(result, (str, bytes, list)):
+        reserve(len(result))
+    return result

@@ -1,0 +1,68 @@
+"""A set of control tokens: finding them in text, and weighing them in text and in ids."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_PREFIX = 3
+# A weight is this plus the id, so that equal sums mean an equal count and no token swapped for another.
+_UNIT = 1 << 32
+_FEW_IDS = 1024
+
+
+class Occurrence(NamedTuple):
+    start: int
+    end: int
+    token: str
+
+
+class ControlTokens:
+    def __init__(self, ids: Mapping[str, int], vocab_size: int) -> None:
+        self.ids = dict(ids)
+        self.tokens = frozenset(ids)
+        # Vocabularies have thousands of these: one pattern of them all would be slow to build and to run.
+        lengths = defaultdict(set)
+        for token in ids:
+            lengths[token[:1]].add(len(token))
+        self._lengths = {first: sorted(sizes, reverse=True) for first, sizes in lengths.items()}
+        self._starts = re.compile("|".join(map(re.escape, sorted({token[:_PREFIX] for token in ids}))) or "(?!)")
+        self._weights = np.zeros(vocab_size, np.int64)
+        ordered = np.array(sorted(ids.values()), np.int64)
+        self._weights[ordered] = ordered + _UNIT
+        # Control ids sit together at one end of the vocabulary or at both, so one range, wrapping round, holds them.
+        ring = ordered if len(ordered) else np.zeros(1, np.int64)
+        gaps = np.diff(ring, append=ring[0] + vocab_size)
+        last = int(gaps.argmax())
+        self._first = np.uint32(ring[(last + 1) % len(ring)])
+        self._extent = np.uint32((int(ring[last]) - int(self._first)) % (1 << 32))
+
+    def find(self, text: str, accept: Callable[[Occurrence], bool] | None = None) -> Iterator[Occurrence]:
+        """The leftmost longest occurrences. One that is not accepted hides no other."""
+        position = 0
+        while match := self._starts.search(text, position):
+            start = match.start()
+            position = start + 1
+            for length in self._lengths[text[start]]:
+                token = text[start : start + length]
+                if token in self.tokens:
+                    found = Occurrence(start, start + len(token), token)
+                    if accept is None or accept(found):
+                        yield found
+                        position = found.end
+                        break
+
+    def weight(self, token: str) -> int:
+        return self.ids[token] + _UNIT
+
+    def weigh_text(self, text: str) -> int:
+        """Tokens that stripping white space could break are left out."""
+        return sum(self.weight(token) for _, _, token in self.find(text) if token == token.strip())
+
+    def weigh_ids(self, ids: NDArray[np.uint32]) -> int:
+        if len(ids) > _FEW_IDS:
+            ids = ids[ids - self._first <= self._extent]
+        return int(np.add.reduce(self._weights.take(ids)))

@@ -1,0 +1,164 @@
+"""fastokens wherever it can do the job, and `tokenizers`, loaded on first need, for the rest."""
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import fastokens
+import msgspec
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from foreword.errors import LoadError
+from foreword.tokenizer.controls import ControlTokens, Occurrence
+from foreword.tokenizer.renamed import RenamedTokenizer
+
+TokenIds = NDArray[np.uint32]
+
+SEGMENT_CACHE_BYTES = 64 << 20
+# Unicode's White_Space, which is what `lstrip` and `rstrip` of an added token take. Python's own set is larger.
+_WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+
+
+class AddedToken(msgspec.Struct):
+    id: int
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+
+class _Model(msgspec.Struct):
+    type: str | None = None
+    unk_token: str | None = None
+    unk_id: int | None = None
+
+
+class _Spec(msgspec.Struct):
+    model: _Model
+    added_tokens: list[AddedToken] = []
+    decoder: dict[str, Any] | None = None
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding adds no special tokens; `affixes` has those."""
+
+    def __init__(self, definition: str) -> None:
+        try:
+            spec = msgspec.json.decode(definition, type=_Spec)
+        except msgspec.DecodeError as error:
+            raise LoadError(f"tokenizer.json is damaged or incomplete ({error}). Download it again.") from None
+        self._definition = definition.encode()
+        self._lock = threading.Lock()
+        self._loaded_reference: tokenizers.Tokenizer | None = None
+        self._renamed = lru_cache(maxsize=2)(lambda controls: RenamedTokenizer(self._reference, controls))
+        self._fast = _load_fast(definition, spec)
+        self._backend: Any = self._fast or self._reference
+        self.is_fast = self._fast is not None
+        # `tokenizers` numbers added tokens itself, whatever the file says.
+        self.added = {
+            token.content: msgspec.structs.replace(token, id=self._backend.token_to_id(token.content))
+            for token in spec.added_tokens
+            if token.content
+        }
+        self._flagged = frozenset(token.content for token in self.added.values() if token.special)
+        size = self._fast.vocab_size if self._fast else self._reference.get_vocab_size()
+        self.vocab_size: int = max([size, *(token.id + 1 for token in self.added.values())])
+        self.unknown_id = self.token_id(spec.model.unk_token) if spec.model.unk_token else spec.model.unk_id
+
+    @property
+    def _reference(self) -> tokenizers.Tokenizer:
+        with self._lock:
+            if self._loaded_reference is None:
+                try:
+                    reference = tokenizers.Tokenizer.from_buffer(self._definition)
+                except Exception as error:  # the library raises nothing narrower
+                    raise LoadError(f"tokenizer.json cannot be read by `tokenizers`: {error}") from None
+                reference.no_truncation()
+                reference.no_padding()
+                self._loaded_reference = reference
+            return self._loaded_reference
+
+    def encode(self, text: str) -> TokenIds:
+        if self._fast is not None:
+            try:
+                return np.frombuffer(self._fast.encode_batch_flat([text])[0], np.uint32)
+            except ValueError:
+                pass  # a byte that the vocabulary lacks, or a run too long for its regex engine
+        return _encode_with(self._reference, text)
+
+    def flag_special(self, controls: ControlTokens) -> None:
+        """Let `encode_guarded` stay on fastokens for these tokens. Call it before the tokenizer is shared."""
+        if self._fast is not None:
+            flagged = [self.added[token] for token in controls.tokens - self._flagged]
+            self._fast.add_tokens([msgspec.structs.replace(token, special=True) for token in flagged])
+        self._flagged |= controls.tokens
+
+    def encode_guarded(self, text: str, controls: ControlTokens, genuine: Sequence[Occurrence]) -> TokenIds:
+        """Encode with control ids for the `genuine` occurrences only. Any other spelling is ordinary text."""
+        if self._fast is not None and controls.tokens == self._flagged:
+            try:
+                ids = self._encode_between(self._fast, text, genuine)
+            except ValueError:
+                pass
+            else:
+                if controls.weigh_ids(ids) == sum(controls.weight(token) for _, _, token in genuine):
+                    return ids
+        renamed = self._renamed(controls.tokens)
+        return _encode_with(renamed.tokenizer, renamed.rewrite(text, genuine))
+
+    def _encode_between(self, fast: fastokens.Tokenizer, text: str, genuine: Sequence[Occurrence]) -> TokenIds:
+        added = [self.added[token] for _, _, token in genuine]
+        starts, ends = [0, *(found.end for found in genuine)], [*(found.start for found in genuine), len(text)]
+        runs = [text[start:end] for start, end in zip(starts, ends, strict=True)]
+        for index, token in enumerate(added):
+            if token.lstrip:
+                runs[index] = runs[index].rstrip(_WHITE_SPACE)
+            if token.rstrip:
+                runs[index + 1] = runs[index + 1].lstrip(_WHITE_SPACE)
+        flat, offsets = fast.encode_batch_flat(runs, False, True)
+        joints = np.frombuffer(offsets, np.int64)[1:-1]
+        return np.insert(np.frombuffer(flat, np.uint32), joints, [token.id for token in added])
+
+    @cached_property
+    def affixes(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before and after a text when asked for special tokens."""
+        bare, whole = (self._backend.encode("a", add_special_tokens=add).ids for add in (False, True))
+        start = next(index for index in range(len(whole) + 1) if whole[index : index + len(bare)] == bare)
+        return whole[:start], whole[start + len(bare) :]
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+    def token_strings(self, ids: Sequence[int]) -> list[str | None]:
+        """The vocabulary's own spellings, such as "Ġworld"."""
+        return list(map(self._backend.id_to_token, ids))
+
+
+def _load_fast(definition: str, spec: _Spec) -> fastokens.Tokenizer | None:
+    try:
+        fast = fastokens.Tokenizer.from_json_str(definition)
+    except ValueError:
+        return None
+    # It loads these, but then departs from `tokenizers`, which closes gaps in the ids and joins tokens with spaces.
+    if spec.decoder is None or any(token.id >= fast.vocab_size for token in spec.added_tokens):
+        return None
+    fast.no_truncation()
+    fast.no_padding()
+    fast.enable_segment_cache(SEGMENT_CACHE_BYTES)
+    return fast
+
+
+def _encode_with(tokenizer: tokenizers.Tokenizer, text: str) -> TokenIds:
+    text.encode()  # a lone surrogate fails here with its own error, not with the library's TypeError
+    # Unlike `encode`, the batch call releases the GIL and skips offsets.
+    return np.array(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)

@@ -1,0 +1,34 @@
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from foreword import Frontend
+from tests.models import TOOLS_TEMPLATE, write_model
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=200, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def load(tmp_path_factory):
+    """Loads a small model with the given template, kind of tokenizer and options."""
+    folders = cache(lambda kind: write_model(tmp_path_factory.mktemp(kind), kind))
+
+    @cache
+    def load(template=TOOLS_TEMPLATE, kind="byte_level", **options):
+        return Frontend.load(folders(kind), chat_template=template, **options)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def front(load):
+    return load()

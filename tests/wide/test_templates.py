@@ -1,0 +1,158 @@
+"""Every corpus template against transformers."""
+
+import json
+import re
+
+import pytest
+import tokenizers
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from foreword import Frontend, RequestError, TemplateError
+from foreword.template import Template, TemplateSource, trace
+from tests.models import definition, reference_text, write_model
+from tests.wide import corpus
+from tests.wide.generated import generated
+
+pytestmark = corpus.needs_corpus
+every_template = pytest.mark.parametrize("name", corpus.TEMPLATE_NAMES)
+GENERATED = [generated(seed) for seed in range(80)]
+_MARKUP = re.compile(r"<[|｜/]?[A-Za-z_▁/:]{2,30}[|｜]?>|\[/?[A-Z_]{3,20}\]|<\|\"\|>")
+_PRINTED_PART = re.compile(r"""['"]type['"]: ?['"]text['"]|type:<[^>]*>text""")
+
+
+def reference(source, request):
+    options = {key: value for key, value in request.items() if key != "chat_template_kwargs"}
+    try:
+        return reference_text(source, **options, **request.get("chat_template_kwargs", {}))
+    except Exception:
+        return None
+
+
+def load_with_markup(source, folder):
+    """A tokenizer in which whatever looks like markup in the template is an added token."""
+    tokenizer = tokenizers.Tokenizer.from_str(definition("byte_level"))
+    markup = sorted({*_MARKUP.findall(source), "<|user|>", "<|assistant|>", "<|system|>"})
+    tokenizer.add_special_tokens(markup)
+    write_model(folder, template=source, tokenizer=json.loads(tokenizer.to_str()), config={})
+    return Frontend.load(folder), tokenizer, markup
+
+
+def with_decoded_arguments(request):
+    request = json.loads(json.dumps(request))
+    for message in request["messages"]:
+        for call in message.get("tool_calls") or ():
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return request
+
+
+def test_the_corpus_is_whole():
+    assert len(corpus.TEMPLATE_NAMES) >= 227
+    assert len(corpus.MODEL_NAMES) >= 14
+
+
+@every_template
+def test_compiled_and_traced_renders_equal_jinja(name):
+    source = corpus.template(name)
+    template = Template(TemplateSource(source))
+    for request, _ in GENERATED:
+        messages = [{key: value for key, value in it.items() if "reasoning" not in key} for it in request["messages"]]
+        variables = {
+            "tools": request.get("tools"),
+            "add_generation_prompt": True,
+            "bos_token": "<s>",
+            "eos_token": "</s>",
+        }
+        try:
+            expected = render_jinja_template([messages], chat_template=source, **variables)[0][0]
+        except Exception:
+            expected = None
+        variables |= {"messages": messages, "documents": None}
+        for traced in (False, True):
+            try:
+                text = template.render(trace(variables, ()) if traced else variables, traced=traced)
+            except TemplateError:
+                text = None
+            assert same_but_for_the_time(text, expected)
+
+
+def same_but_for_the_time(text, expected):
+    if text is not None and expected is not None:
+        text, expected = (re.sub(r"\d\d:\d\d(:\d\d)?", "", it) for it in (text, expected))
+    assert text == expected
+    return True
+
+
+@every_template
+def test_generated_requests(name, tmp_path):
+    source = corpus.template(name)
+    front, tokenizer, _ = load_with_markup(source, tmp_path)
+    for request, markers in GENERATED:
+        expected = reference(source, request)
+        is_whole = expected and all(marker in expected for marker in markers) and not _PRINTED_PART.search(expected)
+        try:
+            prompt = front.chat(request)
+        except RequestError:
+            if is_whole:
+                raise
+            continue
+        assert [marker for marker in markers if marker not in prompt.text] == []
+        assert prompt.token_ids.tolist() == tokenizer.encode(prompt.text, add_special_tokens=False).ids
+        if is_whole:
+            assert same_but_for_the_time(prompt.text, expected)
+
+
+@every_template
+def test_real_conversations(name, tmp_path):
+    source = corpus.template(name)
+    front = Frontend.load(write_model(tmp_path, template=source, config={}))
+    for request in corpus.conversations()[corpus.TEMPLATE_NAMES.index(name) % 8 :: 8]:
+        decoded = with_decoded_arguments(request)
+        expected = reference(source, decoded)
+        if expected is None or _PRINTED_PART.search(expected) or not renders_whole(decoded, expected):
+            continue
+        assert same_but_for_the_time(front.chat(decoded).text, expected)
+        text = front.chat(request).text
+        assert text == reference(source, request) or same_but_for_the_time(text, expected)
+
+
+def renders_whole(request, text):
+    """Judged by the longest word of each message, tool and call, counted as often as it is sent."""
+    values = [tool["function"]["name"] for tool in request["tools"] or ()]
+    for message in request["messages"]:
+        calls = message.get("tool_calls") or ()
+        values += [
+            value for call in calls for value in (call["function"]["name"], *call["function"]["arguments"].values())
+        ]
+        content = None if calls else message.get("content")
+        values += [part["text"] for part in content] if isinstance(content, list) else [content]
+    words = [
+        max(re.findall(r"[A-Za-z0-9_ ]+", it), key=len, default="").strip() for it in values if isinstance(it, str)
+    ]
+    return all(text.count(word) >= words.count(word) for word in set(words))
+
+
+@every_template
+def test_quoted_markup_stays_text(name, tmp_path):
+    """Quoting the template's markup in every user text, result and argument gives no further control id."""
+    source = corpus.template(name)
+    front, tokenizer, markup = load_with_markup(source, tmp_path)
+    controls = {tokenizer.token_to_id(token) for token in markup}
+
+    def quoting(value, quote):
+        return json.loads(json.dumps(value).replace("qz", "qz" + json.dumps(quote)[1:-1] + "."))
+
+    def with_quotes(request, quote):
+        messages = [
+            quoting(it, quote) if it["role"] in ("user", "tool") else it | {"tool_calls": quoting(it.get("tool_calls"), quote)}
+            for it in request["messages"]
+        ]  # fmt: skip
+        return request | {"messages": messages, "tools": quoting(request.get("tools"), quote)}
+
+    for request, _ in GENERATED[:30]:
+        try:
+            harmless, quoted = (front.chat(with_quotes(request, quote)) for quote in ("", "".join(markup)))
+        except RequestError:
+            continue
+        kept = [[id for id in prompt.token_ids.tolist() if id in controls] for prompt in (harmless, quoted)]
+        assert kept[1] == kept[0]
+        assert tokenizer.decode(quoted.token_ids.tolist(), skip_special_tokens=False) == quoted.text
