@@ -58,7 +58,7 @@ class Generator:
         as_parts, request, names = chance() < 0.25, {}, []
         if chance() < 0.5:
             names = [self.identifier() for _ in range(self.random.choice([1, 2]))]
-            functions = [{"name": n, "description": self.text(False), "parameters": self.schema()} for n in names]
+            functions = [{"name": n, "description": self.text(), "parameters": self.schema()} for n in names]
             request["tools"] = [{"type": "function", "function": function} for function in functions]
         messages = [system(self.content(as_parts))] if chance() < 0.5 else []
         for _ in range(self.random.choice([0, 1, 2])):

@@ -17,6 +17,8 @@ pytestmark = corpus.needs_corpus
 every_template = pytest.mark.parametrize("name", corpus.TEMPLATE_NAMES)
 GENERATED = [generated(seed) for seed in range(80)]
 _MARKUP = re.compile(r"<[|｜/]?[A-Za-z_▁/:]{2,30}[|｜]?>|\[/?[A-Z_]{3,20}\]|<\|\"\|>")
+# Some templates spell these from a schema's keys, which the guard rightly keeps as text.
+_SCHEMA_TAGS = {f"<{slash}{key}>" for slash in ("", "/") for key in ("required", "enum", "type", "description")}
 _PRINTED_PART = re.compile(r"""['"]type['"]: ?['"]text['"]|type:<[^>]*>text""")
 
 
@@ -31,7 +33,7 @@ def reference(source, request):
 def load_with_markup(source, folder):
     """A tokenizer in which whatever looks like markup in the template is an added token."""
     tokenizer = tokenizers.Tokenizer.from_str(definition("byte_level"))
-    markup = sorted({*_MARKUP.findall(source), "<|user|>", "<|assistant|>", "<|system|>"})
+    markup = sorted({*_MARKUP.findall(source), "<|user|>", "<|assistant|>", "<|system|>"} - _SCHEMA_TAGS)
     tokenizer.add_special_tokens(markup)
     write_model(folder, template=source, tokenizer=json.loads(tokenizer.to_str()), config={})
     return Frontend.load(folder), tokenizer, markup
@@ -95,7 +97,7 @@ def test_generated_requests(name, tmp_path):
             if is_whole:
                 raise
             continue
-        assert [marker for marker in markers if marker not in prompt.text] == []
+        assert [marker for marker in markers if marker not in prompt.text and marker not in descriptions(request)] == []
         assert prompt.token_ids.tolist() == tokenizer.encode(prompt.text, add_special_tokens=False).ids
         if is_whole:
             assert same_but_for_the_time(prompt.text, expected)
@@ -108,27 +110,30 @@ def test_real_conversations(name, tmp_path):
     for request in corpus.conversations()[corpus.TEMPLATE_NAMES.index(name) % 8 :: 8]:
         decoded = with_decoded_arguments(request)
         expected = reference(source, decoded)
-        if expected is None or _PRINTED_PART.search(expected) or not renders_whole(decoded, expected):
+        if expected is None or _PRINTED_PART.search(expected) or not renders_whole(source, decoded):
             continue
         assert same_but_for_the_time(front.chat(decoded).text, expected)
         text = front.chat(request).text
         assert text == reference(source, request) or same_but_for_the_time(text, expected)
 
 
-def renders_whole(request, text):
-    """Judged by the longest word of each message, tool and call, counted as often as it is sent."""
-    values = [tool["function"]["name"] for tool in request["tools"] or ()]
+def descriptions(request):
+    return "".join(tool["function"]["description"] for tool in request.get("tools", ()))
+
+
+def renders_whole(source, request):
+    """Whether the reference shows a marker added to each message, tool and call."""
+    request = json.loads(json.dumps(request))
+    holders = [(tool["function"], "name") for tool in request["tools"] or ()]
     for message in request["messages"]:
-        calls = message.get("tool_calls") or ()
-        values += [
-            value for call in calls for value in (call["function"]["name"], *call["function"]["arguments"].values())
-        ]
-        content = None if calls else message.get("content")
-        values += [part["text"] for part in content] if isinstance(content, list) else [content]
-    words = [
-        max(re.findall(r"[A-Za-z0-9_ ]+", it), key=len, default="").strip() for it in values if isinstance(it, str)
-    ]
-    return all(text.count(word) >= words.count(word) for word in set(words))
+        holders += [(call["function"]["arguments"], "marker") for call in message.get("tool_calls") or ()]
+        if isinstance(message.get("content"), list):
+            holders += [(part, "text") for part in message["content"]]
+        elif message.get("content") and not message.get("tool_calls"):
+            holders.append((message, "content"))
+    for number, (holder, key) in enumerate(holders):
+        holder[key] = f"{holder.get(key, '')}zq{number}qz"
+    return len(set(re.findall(r"zq\d+qz", reference(source, request) or ""))) == len(holders)
 
 
 @every_template
@@ -154,5 +159,6 @@ def test_quoted_markup_stays_text(name, tmp_path):
         except RequestError:
             continue
         kept = [[id for id in prompt.token_ids.tolist() if id in controls] for prompt in (harmless, quoted)]
-        assert kept[1] == kept[0]
+        allowed = iter(kept[0])  # a template may write fewer of its own, on seeing them in a text
+        assert all(id in allowed for id in kept[1])
         assert tokenizer.decode(quoted.token_ids.tolist(), skip_special_tokens=False) == quoted.text

@@ -6,14 +6,14 @@ once with a numbered marker for every text. The verdict is kept for later reques
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
 from foreword.chat.content import MEDIA_KINDS, text_part
 from foreword.chat.messages import REASONING_KEYS, UNANSWERED, Shape
-from foreword.chat.probes import KEY, TOOL
+from foreword.chat.probes import KEY, STRAY, TOOL
 from foreword.chat.traits import ABSENT, Traits
 from foreword.protocol.requests import JsonObject
 from foreword.template import Path, spans_of
@@ -28,6 +28,8 @@ class Verdict:
     """Paths of what must not be lost: messages, tools, documents, calls and media."""
     notes: tuple[str, ...]
     """What models leave out by design."""
+    prints_parts: bool = False
+    """Whether a list of parts came out as data instead of text."""
 
 
 def format_path(path: Path) -> str:
@@ -82,7 +84,7 @@ class Witness:
         return [
             msgspec.json.decode(part)
             if isinstance(part, bytes)
-            else text_part(part and self._marker(*path, position, essential=essential))
+            else {**text_part(part and self._marker(*path, position, essential=essential)), "stray": STRAY}
             for position, part in enumerate(content)
         ]
 
@@ -91,14 +93,15 @@ class Witness:
         if kind != "empty":
             value = self._marker(*path, "function", "arguments")
             arguments = {"object": {KEY: value}, "string": f'{{"{KEY}": "{value}"}}', "other": [value]}[kind]
-        function = {"name": self._marker(*path, "function", "name"), "arguments": arguments}
-        return {"id": self._marker(*path, "id", essential=False), "type": "function", "function": function}
+        name, id = (self._marker(*path, *end, essential=False) for end in (("function", "name"), ("id",)))
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
     def verdict(self, render: Callable[[list[JsonObject]], str]) -> Verdict:
         text = render(self.messages)
         shown = {int(number) for number in _MARKER.findall(text)}
         missing = [marked for number, marked in enumerate(self._marked) if number not in shown]
-        return _verdict(missing + [(path, True) for path in self._lost_media(text, render)])
+        verdict = _verdict(missing + [(path, True) for path in self._lost_media(text, render)])
+        return replace(verdict, prints_parts=STRAY in text)
 
     def _lost_media(self, text: str, render: Callable[[list[JsonObject]], str]) -> list[Path]:
         """Media leave no marker, but the text must change without them. The oldest and the newest are tried."""
@@ -130,9 +133,14 @@ class Witness:
 
 
 def _verdict(missing: Sequence[tuple[Path, bool]]) -> Verdict:
+    paths = {path for path, _ in missing}
+    # Some formats name a call only through its id. With neither, the call is gone.
+    calls = [path[:4] for path, _ in missing if path[4:] == ("id",) and (*path[:4], "function", "name") in paths]
+    gone = set(calls)
+    rest = [(path, essential) for path, essential in missing if path[:4] not in gone]
     return Verdict(
-        tuple(format_path(path) for path, essential in missing if essential),
-        tuple(f"{format_path(path)}: left out by the chat template." for path, essential in missing if not essential),
+        tuple(map(format_path, [*(path for path, essential in rest if essential), *calls])),
+        tuple(f"{format_path(path)}: left out by the chat template." for path, essential in rest if not essential),
     )
 
 
@@ -147,7 +155,7 @@ def way_out(path: str, messages: Sequence[JsonObject]) -> str:
     if path.endswith(".arguments"):
         return "these arguments of a call. Send a JSON object"
     if ".tool_calls" in path:
-        return "this tool call. Remove it, send one call a message"
+        return "this tool call. Remove it"
     role = messages[int(path[len("messages[") : path.index("]")])]["role"]
     if path.endswith("]"):
         return f"this part of a {role} message. Remove it"

@@ -42,12 +42,14 @@ def outline(part: Any, key: str = "") -> Any:
 class Conversation:
     """The messages for the template. The request's own objects are not changed."""
 
-    __slots__ = ("_calls", "_place", "_traits", "media", "messages", "notes", "shapes", "unplaced")
+    __slots__ = ("_calls", "_place", "_traits", "is_converted", "media", "messages", "notes", "shapes", "unplaced")
 
     def __init__(self, sent: list[JsonObject], traits: Traits, place: Placer) -> None:
         self._traits = traits
         self._place = place
         self._calls: list[JsonObject] = []
+        self.is_converted = False
+        """Whether any content changed between a string and parts."""
         self.notes: list[str] = []
         self.unplaced: list[str] = []
         """The paths of parts for which the template has no place."""
@@ -157,7 +159,8 @@ class Conversation:
         if type(content) in (list, tuple):
             content = self._fit_parts(f"messages[{index}].content", role, content)
         elif type(content) is str:
-            content = content if forms.string else [text_part(content)]
+            if not forms.string and (content or not forms.empty_string):
+                content, self.is_converted = [text_part(content)], True
         elif content is not None:
             raise RequestError("it must be a string, an array of parts or null.", f"messages[{index}].content")
         if type(content) is list:
@@ -185,6 +188,7 @@ class Conversation:
         if has_others:
             return parts
         fitted = fit_text_parts(parts, self._traits.forms.get(role, STRING_ONLY))
+        self.is_converted |= fitted is not parts
         if fitted is not parts and len(parts) > 1:
             self.notes.append(f"{param}: the text parts were joined with newlines.")
         return fitted

@@ -19,7 +19,8 @@ from foreword.template import Template
 
 SYSTEM, USER, REPLY, LATER, REASONING = "qsystemq", "quserq", "qreplyq", "qlaterq", "qreasoningq"
 DEFINED, CALLED, KEY, VALUE, RESULT = "qdescriptionq", "qfunctionq", "qkeyq", "qvalueq", "qresultq"
-_FIRST, _SECOND, _STRAY = "qfirstq", "qsecondq", "qstrayq"
+_FIRST, _SECOND = "qfirstq", "qsecondq"
+STRAY = "qstrayq"  # under a key that no template reads, it shows only where a part is printed as data
 _CALL_ID = "call_0123456789abcdef"
 _ARGUMENTS = {KEY: VALUE}
 _MAX_OUTLINE_BYTES = 1024
@@ -75,6 +76,7 @@ class Prober:
         self._format = content_format
         self._spelling = lru_cache(maxsize=256)(self._probe_part)
         self.traits = Traits(ROLES | template.source.roles, template.source.words)
+        self._possible_forms: dict[str, ContentForms] = {}
         self._learn_basics()
         self._learn_forms(sorted(self.traits.roles - {"tool"}))
         self._learn_calls()
@@ -84,6 +86,9 @@ class Prober:
         self._learn_developer()
         self._learn_reasoning()
         self._learn_tool_defaults()
+        forms = self.traits.forms | self._possible_forms
+        self.hopeful_traits = replace(self.traits, forms=forms) if forms != self.traits.forms else None
+        """For a template that takes a form of content only in some positions, traits that leave it as it came."""
 
     def render(
         self,
@@ -132,19 +137,23 @@ class Prober:
 
     def _probe_forms(self, role: str) -> ContentForms:
         as_sent = replace(self.traits, forms={**self.traits.forms, role: ContentForms(True, True, True)})
-        # A template that prints a list as data, instead of reading its parts, shows the stray key.
-        first, second = ({**text_part(text), "stray": _STRAY} for text in (_FIRST, _SECOND))
+        first, second = ({**text_part(text), "stray": STRAY} for text in (_FIRST, _SECOND))
 
         def places(content: Any, *markers: str) -> set[int]:
             alone = _around(role, content)
             after_system = [message("system", SYSTEM), *alone]
             settings = product((alone, after_system, _around("assistant", REPLY)[:2] + alone), (None, [TOOL]))
             texts = (self.render(messages, tools, as_sent) for messages, tools in settings)
-            return {place for place, text in enumerate(texts) if shows(text, *markers) and not shows(text, _STRAY)}
+            return {place for place, text in enumerate(texts) if shows(text, *markers) and not shows(text, STRAY)}
 
         found = places(_FIRST, _FIRST), places([first], _FIRST), places([first, second], _FIRST, _SECOND)
         best = max(map(len, found))
-        return ContentForms(*(len(works) == best for works in found)) if best else STRING_ONLY
+        if not best:
+            return STRING_ONLY
+        empty_string = bool(places(""))
+        self._possible_forms[role] = ContentForms(bool(found[0]), bool(found[1]), bool(found[2]), empty_string)
+        string, one_part, many_parts = (len(works) == best for works in found)
+        return ContentForms(string, one_part, many_parts, empty_string)
 
     def _learn_calls(self) -> None:
         blanks = [{BESIDE_CALLS: blank} for blank in (ABSENT, "", None)]
@@ -157,6 +166,7 @@ class Prober:
         for markers in ((VALUE, RESULT), (VALUE,), (RESULT,)):
             if self._adopt(changes, exchange, *markers, tools=True):
                 return
+        self._adopt(changes, exchange[:2], tools=True)  # no place for calls, but a null content need not fail
 
     def _learn_arguments(self) -> None:
         """A string is passed as it is only if it comes out where, and as, the template would write the object."""
@@ -168,9 +178,7 @@ class Prober:
         if not found or self.traits.arguments == "string":
             return
         middle = from_object.removeprefix(before).removesuffix(after)
-        if middle == repr(_ARGUMENTS):
-            self.traits = replace(self.traits, arguments="string")
-        elif "".join(middle.split()) == "".join(sent.split()):
+        if middle == repr(_ARGUMENTS) or "".join(middle.split()) == "".join(sent.split()):
             self.traits = either
 
     def _learn_null_content(self) -> None:
@@ -216,7 +224,7 @@ class Prober:
         return None if kind is None else part if kind == part["type"] else {**part, "type": kind}
 
     def _probe_part(self, role: str, sample: bytes) -> str | None:
-        part = msgspec.json.decode(sample) | {"stray": _STRAY}
+        part = msgspec.json.decode(sample) | {"stray": STRAY}
         as_sent = replace(self.traits, forms={**self.traits.forms, role: PARTS_ONLY})
 
         def with_part(*parts: JsonObject) -> str | None:
@@ -227,6 +235,6 @@ class Prober:
         ignored = {with_part(), with_part({"type": "unknown"}), with_part(text_part(""))}
         for kind in (part["type"], MEDIA_KINDS.get(part["type"])):
             text = with_part({**part, "type": kind}) if kind else None
-            if text not in ignored and shows(text, _FIRST) and not shows(text, _STRAY):
+            if text not in ignored and shows(text, _FIRST) and not shows(text, STRAY):
                 return str(kind)
         return None

@@ -1,6 +1,7 @@
 """One template, bound to a tokenizer: renders requests and accounts for what it leaves out."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -79,8 +80,22 @@ class Renderer:
         return markup.content_markers(self.prober, self.controls, self._special_tokens.values())
 
     def render(self, request: ChatFields, messages: list[JsonObject]) -> Rendering:
+        conversation = Conversation(messages, self.prober.traits, self.prober.place)
+        if (hopeful := self.prober.hopeful_traits) and conversation.is_converted:
+            with suppress(TemplateError):
+                rendering, verdict = self._render(request, Conversation(messages, hopeful, self.prober.place))
+                if not verdict.lost and not verdict.prints_parts and not conversation.unplaced:
+                    return rendering
+        try:
+            rendering, verdict = self._render(request, conversation)
+        except TemplateError as error:
+            raise self._blamed(error, conversation) from None
+        if verdict.lost or conversation.unplaced:
+            rendering.notes += self._lose([*conversation.unplaced, *verdict.lost], conversation)
+        return rendering
+
+    def _render(self, request: ChatFields, conversation: Conversation) -> tuple[Rendering, Verdict]:
         traits = self.prober.traits
-        conversation = Conversation(messages, traits, self.prober.place)
         settings = self._settings(request, conversation.notes)
         variables = {**self._base, **settings, "messages": conversation.messages, "documents": request.documents}
         if request.tools is not None:
@@ -89,16 +104,11 @@ class Renderer:
             variables["tools"] = traits.no_tools
         if request.continue_final_message:
             variables["messages"] = tag_final_message(conversation.messages)
-        try:
-            text = self._text(variables, request)
-        except TemplateError as error:
-            raise self._blamed(error, conversation) from None
+        text = self._text(variables, request)
         rendering = Rendering(str.__str__(text), tally_of(text), (), tuple(conversation.media), variables, request)
         verdict = self._verdict(conversation, settings, rendering)
         rendering.notes = (*conversation.notes, *verdict.notes) if conversation.notes else verdict.notes
-        if verdict.lost or conversation.unplaced:
-            rendering.notes += self._lose([*conversation.unplaced, *verdict.lost], conversation)
-        return rendering
+        return rendering, verdict
 
     def encode(self, rendering: Rendering) -> TokenIds:
         ids = self._tokenizer.encode(rendering.text)

@@ -22,6 +22,8 @@ class ContentForms:
     string: bool = True
     one_part: bool = False
     many_parts: bool = False
+    empty_string: bool = False
+    """Whether "" may stay a string although other strings cannot."""
 
 
 STRING_ONLY = ContentForms()

@@ -91,7 +91,7 @@ class Checkpoint:
         scaling = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
         # Other kinds of scaling are already counted in the length, as is any in a model with local layers.
         if rope and scaling in ("linear", "dynamic") and "rope_local_base_freq" not in config:
-            return length * (_length(rope.get("factor")) or 1)
+            return int(length * rope["factor"]) if _length(rope.get("factor")) else length
         # Encoders with learned positions keep a few for padding, and only the tokenizer's figure allows for that.
         return min(length, of_tokenizer) if of_tokenizer and "type_vocab_size" in config else length
 

@@ -8,8 +8,7 @@ from typing import Any
 
 
 class Tallied(str):
-    __slots__ = ("_tally",)  # the underscore hides it from templates
-    _tally: int
+    _tally = 0  # the underscore hides it from templates
 
 
 def tallied(text: str, tally: int) -> str:

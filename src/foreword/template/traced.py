@@ -10,7 +10,7 @@ Span = tuple[int, int, Path]
 
 
 class Traced(str):
-    _spans: tuple[Span, ...]  # in order, not overlapping; the underscore hides them from templates
+    _spans: tuple[Span, ...] = ()  # in order, not overlapping; the underscore hides them from templates
 
     def __str__(self) -> str:
         return self if type(self) is Traced else with_spans(str.__str__(self), self._spans)

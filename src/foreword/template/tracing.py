@@ -6,6 +6,7 @@ for the operation. One without a rule is run again with the request's characters
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -80,10 +81,12 @@ def _locate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, bytes):
         raise TypeError("a chat template cannot turn the request's text into bytes")
     if isinstance(result, str) and any(map(_own_characters, strings)):
-        try:
-            masked = function(*_map_strings(args, _mask), **_map_strings(kwargs, _mask))
-        except (TypeError, ValueError, LookupError):
-            masked = ""
+        masked_args, masked_kwargs = _map_strings((args, kwargs), _mask)
+        masked = ""
+        # Masking does not reach into a namespace or a view of a dict.
+        if not any(map(spans_of, _strings([masked_args, masked_kwargs]))):
+            with suppress(TypeError, ValueError, LookupError):
+                masked = function(*masked_args, **masked_kwargs)
         runs = [match.span() for match in _MASK_RUN.finditer(masked)]
         if len(masked) == len(result) and _agree_outside(result, masked, runs):
             return with_spans(result, [(start, end, origin) for start, end in runs])
@@ -127,7 +130,7 @@ def _apply(name: str, function: Callable[..., Any], value: Any, /, *args: Any, *
     if name in _CUTTING and isinstance(value, Traced):
         result = function(plain(value), *_map_strings(args, plain), **_map_strings(kwargs, plain))
         return _cut(value, name, result, [*args, kwargs.get("sep")])
-    if name in _CUTTING and isinstance(value, str):
+    if (name in _CUTTING and isinstance(value, str)) or (name == "reverse" and not isinstance(value, str)):
         return function(value, *args, **kwargs)
     if name == "safe" and isinstance(value, str):
         return with_spans(Markup(plain(value)), spans_of(value))

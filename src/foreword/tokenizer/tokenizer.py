@@ -20,6 +20,7 @@ TokenIds = NDArray[np.uint32]
 SEGMENT_CACHE_BYTES = 64 << 20
 # Unicode's White_Space, which is what `lstrip` and `rstrip` of an added token take. Python's own set is larger.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+_MILD_NORMALIZERS = (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
 
 
 class AddedToken(msgspec.Struct):
@@ -41,6 +42,7 @@ class _Model(msgspec.Struct):
 class _Spec(msgspec.Struct):
     model: _Model
     added_tokens: list[AddedToken] = []
+    normalizer: dict[str, Any] | None = None
     decoder: dict[str, Any] | None = None
 
 
@@ -59,6 +61,8 @@ class Tokenizer:
         self._fast = _load_fast(definition, spec)
         self._backend: Any = self._fast or self._reference
         self.is_fast = self._fast is not None
+        # `tokenizers` decodes such added tokens in their normalized form, and fastokens does not.
+        self._respells_added = spec.normalizer not in _MILD_NORMALIZERS and any(t.normalized for t in spec.added_tokens)
         # `tokenizers` numbers added tokens itself, whatever the file says.
         self.added = {
             token.content: msgspec.structs.replace(token, id=self._backend.token_to_id(token.content))
@@ -132,7 +136,8 @@ class Tokenizer:
         return whole[:start], whole[start + len(bare) :]
 
     def decode(self, ids: list[int]) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        backend = self._reference if self._respells_added else self._backend
+        text: str = backend.decode(ids, skip_special_tokens=False)
         return text
 
     def token_id(self, token: str) -> int | None:
