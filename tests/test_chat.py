@@ -245,7 +245,7 @@ class TestNothingIsLost:
         "m in messages", "m in messages if m.role != 'tool'"
     )
     LAST_IMAGE_ONLY = per_message(
-        "{{ m.content | join('', 'text') }}{{ '<|image|>' if loop.last and m.content[0].type == 'image' }}"
+        "{{ m.content | join('', 'text') }}{{ '<|image|>' if loop.last and m.content and m.content[0].type == 'image' }}"
     )
 
     @pytest.mark.parametrize(

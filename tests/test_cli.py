@@ -62,7 +62,7 @@ def test_a_terminal_gets_colour_and_no_escape_from_the_text(folder):
     printed = on_a_terminal("render", folder, "\x1b[2J[red]a<|end|>")
     assert "\x1b[2J" not in printed
     assert r"\x1b[2J[red]a<|end|>" in printed
-    assert printed.count("\x1b[1;36m<|end|>") == 1
+    assert printed.count("\x1b[36m\x1b[1m<|end|>") == 1
     assert "\x1b[" in on_a_terminal("tokenize", folder, "hi")
 
 

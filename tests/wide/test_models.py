@@ -50,6 +50,8 @@ def test_chats(name):
             prompt = front.chat(request)
         except RequestError:
             continue
+        if "<filename>" in prompt.text and oracle.token_to_id("<filename>"):
+            continue  # a real conversation quotes this special token of SmolLM2, and the guard keeps it as text
         rendered += 1
         assert prompt.token_ids.tolist() == ids_of(oracle, prompt.text)
     assert rendered > 50
