@@ -5,15 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foreword import Frontend, RequestError
 from foreword.cache import BoundedCache
-from tests.models import KINDS, PLAIN_TEMPLATE, definition, oracle, oracle_ids, user, write_model
+from foreword.protocol.responses import to_json
+from tests.models import KINDS, PLAIN_TEMPLATE, assistant, definition, oracle, oracle_ids, user, write_model
 
 TEXT = "The quick brown fox jumps over the lazy dog"
 BOS = 1
+_TURN_TEXTS = ["", " a ", "é\n", "<|end|>", "<think>", "<|"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -128,3 +130,30 @@ def test_a_cache_keeps_what_is_used_within_its_bound():
         assert cache.get("used") == 1
     assert cache.get("huge") is None
     assert sum(cache.get(key) or 0 for key in range(1000)) < 10
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from(["user", "tool"]), st.sampled_from(_TURN_TEXTS)), min_size=2, max_size=6))
+def test_a_growing_conversation_equals_fresh_renders(load, kind, turns):
+    """Later turns resume from earlier ones, unless a salt keeps them apart."""
+    front = load(kind=kind, max_model_len=10**6)
+    messages = [user(TEXT * 100)]
+    for role, text in turns:
+        messages += [assistant(text, reasoning="hm"), {"role": role, "content": text}]
+        resumed, fresh = (front.chat({"messages": messages, "cache_salt": salt}) for salt in (None, str(len(messages))))
+        assert resumed.token_ids.tolist() == fresh.token_ids.tolist()
+        assert json.loads(to_json(resumed.ids_for_json())) == fresh.token_ids.tolist()
+        if "<" not in "".join(text for _, text in turns):
+            assert resumed.token_ids.tolist() == oracle_ids(resumed.text, kind)
+
+
+def test_a_turn_encodes_only_what_is_new(load, monkeypatch):
+    front = load(max_model_len=10**6)
+    messages = [user(TEXT * 2000)]
+    front.chat({"messages": messages})
+    encode, lengths = front.tokenizer.encode, []
+    monkeypatch.setattr(front.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    for salt in (None, "other"):
+        front.chat({"messages": [*messages, assistant("ok"), user("more")], "cache_salt": salt})
+    assert lengths[0] < 100 < len(TEXT) * 2000 < lengths[1]

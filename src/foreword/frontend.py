@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, get_args
@@ -197,12 +198,13 @@ class Frontend:
             rendering = renderer.render(request, messages)
             if not counting:
                 length.refuse_hopeless(rendering.text, self.tokenizer, request, self.max_model_len, "messages")
-            ids = renderer.encode(rendering)
+            encoded = renderer.encode(rendering)
         except UnicodeEncodeError:
             raise invalid_text_error(request) from None
         except (RecursionError, msgspec.EncodeError):
             raise RequestError("it is nested too deeply.", "messages") from None
-        prompt = Prompt(rendering.text, ids, request, rendering.notes, rendering.media)
+        notes, media = (partial(renderer.notes, rendering),), tuple(rendering.conversation.media)
+        prompt = Prompt(encoded.text, encoded.ids, request, notes, media, encoded)
         return self._fitted(prompt, bool(request.add_special_tokens), "messages", counting)
 
     def _plain(self, request: PromptRequest, sent: str | list[int], param: str, *, counting: bool = False) -> Prompt:
@@ -224,7 +226,7 @@ class Frontend:
         if cut and prompt.media_parts:
             raise RequestError("it could cut an image, audio or video in two. Remove it.", "truncate_prompt_tokens")
         if cut:
-            prompt.notes += (f"truncate_prompt_tokens: {cut} tokens were cut.",)
+            prompt.note_sources += (lambda: [f"truncate_prompt_tokens: {cut} tokens were cut."],)
             prompt.text = prompt.text and self.tokenizer.decode(prompt.token_ids.tolist())
         if not counting:
             length.check_context(len(prompt.token_ids), request, self.max_model_len, param)

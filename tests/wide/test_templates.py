@@ -1,6 +1,7 @@
 """Every corpus template against transformers."""
 
 import json
+import random
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from foreword import Frontend, RequestError, TemplateError
 from foreword.template import Template, TemplateSource, trace
-from tests.models import definition, reference_text, write_model
+from tests.models import assistant, call, definition, reference_text, result, system, user, write_model
 from tests.wide import corpus
 from tests.wide.generated import generated
 
@@ -162,3 +163,18 @@ def test_quoted_markup_stays_text(name, tmp_path):
         allowed = iter(kept[0])  # a template may write fewer of its own, on seeing them in a text
         assert all(id in allowed for id in kept[1])
         assert tokenizer.decode(quoted.token_ids.tolist(), skip_special_tokens=False) == quoted.text
+
+
+@every_template
+def test_precedents_pass_nothing_that_a_full_audit_refuses(name, tmp_path):
+    front = Frontend.load(write_model(tmp_path, template=corpus.template(name), config={}))
+    rng = random.Random(0)
+    turns = [[user("a"), assistant("b")], [system("c")], [user("d")], [assistant("e")]]
+    turns += [[assistant(None, tool_calls=[call({"a": 1})]), result("f")]] * 2
+    for _ in range(150):
+        messages = [message for turn in rng.choices(turns, k=rng.randint(1, 7)) for message in turn]
+        try:
+            notes = front.chat({"messages": messages}).notes
+        except RequestError:
+            continue
+        assert [note for note in notes if ": lost" in note] == []

@@ -60,7 +60,8 @@ def _works(templates: ChatTemplates, fields: JsonObject, kept: str) -> bool:
     if any("tool_calls" in message for message in request.messages) and _works(templates, *_TRIALS["tool_definitions"]):
         request.tools = [TOOL]
     try:
-        notes = templates.choose(request).render(request, request.messages).notes
+        renderer = templates.choose(request)
+        notes = renderer.notes(renderer.render(request, request.messages))
     except RequestError:
         return False
     return not any(note.startswith(kept) or ": lost" in note for note in notes)

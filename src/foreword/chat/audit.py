@@ -1,7 +1,7 @@
 """Finds what a template leaves out of a conversation.
 
-Whether a message has a place depends on its position and its neighbours, so each new shape of conversation is rendered
-once with a numbered marker for every text. The verdict is kept for later requests of the same shape.
+Whether a message has a place depends on its position and its neighbours, so the shape of the conversation is rendered
+with a numbered marker for every text.
 """
 
 import re
@@ -28,6 +28,8 @@ class Verdict:
     """Paths of what must not be lost: messages, tools, documents, calls and media."""
     notes: tuple[str, ...]
     """What models leave out by design."""
+    holds_for_shape: bool = False
+    """Whether this was found with markers, and so does not depend on the request's text."""
     prints_parts: bool = False
     """Whether a list of parts came out as data instead of text."""
 
@@ -54,8 +56,8 @@ class Witness:
             {**TOOL, "function": {**TOOL["function"], "name": self._marker("tools", index)}} for index in range(count)
         ]
 
-    def documents(self, keys: Sequence[Sequence[str]]) -> list[JsonObject]:
-        return [dict.fromkeys(names, self._marker("documents", index)) for index, names in enumerate(keys)]
+    def documents(self, sent: Sequence[JsonObject]) -> list[JsonObject]:
+        return [dict.fromkeys(names, self._marker("documents", index)) for index, names in enumerate(sent)]
 
     def add(self, shape: Shape) -> None:
         at = "messages", len(self.messages)
@@ -101,7 +103,7 @@ class Witness:
         shown = {int(number) for number in _MARKER.findall(text)}
         missing = [marked for number, marked in enumerate(self._marked) if number not in shown]
         verdict = _verdict(missing + [(path, True) for path in self._lost_media(text, render)])
-        return replace(verdict, prints_parts=STRAY in text)
+        return replace(verdict, holds_for_shape=True, prints_parts=STRAY in text)
 
     def _lost_media(self, text: str, render: Callable[[list[JsonObject]], str]) -> list[Path]:
         """Media leave no marker, but the text must change without them. The oldest and the newest are tried."""

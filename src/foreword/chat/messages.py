@@ -42,12 +42,24 @@ def outline(part: Any, key: str = "") -> Any:
 class Conversation:
     """The messages for the template. The request's own objects are not changed."""
 
-    __slots__ = ("_calls", "_place", "_traits", "is_converted", "media", "messages", "notes", "shapes", "unplaced")
+    __slots__ = (
+        "_calls",
+        "_place",
+        "_traits",
+        "has_other_parts",
+        "is_converted",
+        "media",
+        "messages",
+        "notes",
+        "shapes",
+        "unplaced",
+    )
 
     def __init__(self, sent: list[JsonObject], traits: Traits, place: Placer) -> None:
         self._traits = traits
         self._place = place
         self._calls: list[JsonObject] = []
+        self.has_other_parts = False
         self.is_converted = False
         """Whether any content changed between a string and parts."""
         self.notes: list[str] = []
@@ -58,38 +70,43 @@ class Conversation:
         self.messages = [self._message(index, message) for index, message in enumerate(sent)]
 
     def _message(self, index: int, message: JsonObject) -> JsonObject:
+        traits = self._traits
+        message = message.copy()
+        if message.get("content", ABSENT) is None:
+            del message["content"]
         if None in message.values():
             message = {key: value for key, value in message.items() if value is not None}
         role = message.get("role")
-        if type(role) is not str or role not in self._traits.roles or role == "developer":
-            message = self._unusual_role(index, message)
-            role = message["role"]
+        if type(role) is not str or role not in traits.roles or role == "developer":
+            role = message["role"] = self._unusual_role(index, role)
         calls = answers = extras = None
-        if len(message) > 2 or "content" not in message:
-            message = message.copy()
-            if not _COMMON_KEYS.issuperset(message):
-                message, extras = self._extras(index, message)
-            if "tool_calls" in message:
-                calls = self._fit_calls(index, message)
-            if role == "tool":
-                answers = self._link_result(index, message)
-        if role == "assistant" and self._traits.needs_reasoning:
+        if not _COMMON_KEYS.issuperset(message):
+            message, extras = self._extras(index, message)
+        if "tool_calls" in message:
+            calls = self._fit_calls(index, message)
+        if role == "tool":
+            answers = self._link_result(index, message)
+        elif traits.needs_reasoning and role == "assistant":
             message = {**dict.fromkeys(REASONING_KEYS, ""), **message}
         content = message.get("content", ABSENT)
-        if type(content) is str and self._traits.forms.get(role, STRING_ONLY).string:
+        if content is ABSENT:
+            content = traits.null_content.get(BESIDE_CALLS if calls else role, ABSENT)
+            if content is not ABSENT:
+                message["content"] = content
+        if type(content) is str and traits.forms.get(role, STRING_ONLY).string:
             content = True if content else ""
-        else:
-            message, content = self._fit_content(index, message, content)
+        elif content is not ABSENT and content is not None:
+            content = self._fit_content(index, message, content)
         self.shapes.append((role, content, calls, answers, "name" in message, extras))
         return message
 
-    def _unusual_role(self, index: int, message: JsonObject) -> JsonObject:
-        if message.get("role") != "developer":
+    def _unusual_role(self, index: int, role: Any) -> str:
+        if role != "developer":
             raise RequestError(f"it must be one of {', '.join(sorted(ROLES))}.", f"messages[{index}].role")
         if self._traits.developer_later if index else self._traits.developer_first:
-            return message
+            return "developer"
         self.notes.append(f"messages[{index}].role: sent as 'system', since the template has no 'developer'.")
-        return {**message, "role": "system"}
+        return "system"
 
     def _extras(self, index: int, message: JsonObject) -> tuple[JsonObject, tuple[str | None, bytes]]:
         traits = self._traits
@@ -149,28 +166,22 @@ class Conversation:
                 return position
         return UNANSWERED
 
-    def _fit_content(self, index: int, message: JsonObject, content: Any) -> tuple[JsonObject, Any]:
+    def _fit_content(self, index: int, message: JsonObject, content: Any) -> Any:
+        """Convert the content in place, and give its shape."""
         role = message["role"]
-        forms = self._traits.forms.get(role, STRING_ONLY)
-        if content is ABSENT:
-            content = self._traits.null_content.get(BESIDE_CALLS if "tool_calls" in message else role, ABSENT)
-            if content is ABSENT:
-                return message, ABSENT
         if type(content) in (list, tuple):
             content = self._fit_parts(f"messages[{index}].content", role, content)
-        elif type(content) is str:
-            if not forms.string and (content or not forms.empty_string):
-                content, self.is_converted = [text_part(content)], True
-        elif content is not None:
+        elif type(content) is not str:
             raise RequestError("it must be a string, an array of parts or null.", f"messages[{index}].content")
-        if type(content) is list:
-            shape: Any = tuple(
-                (True if part["text"] else "") if part["type"] == "text" else msgspec.json.encode(outline(part))
-                for part in content
-            )
-        else:
-            shape = True if content else content
-        return {**message, "content": content}, shape
+        elif content or not self._traits.forms[role].empty_string:
+            content, self.is_converted = [text_part(content)], True
+        message["content"] = content
+        if type(content) is str:
+            return True if content else ""
+        return tuple(
+            (True if part["text"] else "") if part["type"] == "text" else msgspec.json.encode(outline(part))
+            for part in content
+        )
 
     def _fit_parts(self, param: str, role: str, content: list[Any]) -> str | list[JsonObject]:
         parts = []
@@ -186,6 +197,7 @@ class Conversation:
                 if part["type"] in MEDIA_KINDS:
                     self.media.append(engine_part(part, f"{param}[{position}]"))
         if has_others:
+            self.has_other_parts = True
             return parts
         fitted = fit_text_parts(parts, self._traits.forms.get(role, STRING_ONLY))
         self.is_converted |= fitted is not parts

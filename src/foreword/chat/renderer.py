@@ -14,16 +14,19 @@ from foreword.chat.audit import Verdict, Witness, way_out
 from foreword.chat.continuation import end_of_prefill, tag_final_message
 from foreword.chat.guard import guarded_ids, trace_variables
 from foreword.chat.messages import Conversation, Shape
+from foreword.chat.precedents import Precedents, Surroundings
 from foreword.chat.probes import Prober
 from foreword.chat.tools import fit_tools
 from foreword.chat.traits import ABSENT, ContentFormat
+from foreword.chat.turns import Turns
 from foreword.errors import LoadError, RequestError, TemplateError
 from foreword.protocol.requests import ChatFields, JsonObject
 from foreword.template import Template, TemplateSource, tallied, tally_of
-from foreword.tokenizer import ControlTokens, TokenIds, Tokenizer
+from foreword.tokenizer import ControlTokens, Encoded, Tokenizer
 
 VERDICT_CACHE_BYTES = 16 << 20
 _BYTES_PER_ENTRY = 150  # of a message's shape, or of a note
+_encode_json = msgspec.json.Encoder().encode
 _OWN_VARIABLES = frozenset(
     ["messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template"]
 )
@@ -43,10 +46,10 @@ class Rendering:
 
     text: str
     tally: int
-    notes: tuple[str, ...]
-    media: tuple[JsonObject, ...]
-    variables: JsonObject
     request: ChatFields
+    conversation: Conversation
+    settings: JsonObject
+    variables: JsonObject
 
 
 class Renderer:
@@ -64,6 +67,7 @@ class Renderer:
         named = {name: tallied(token, candidates.weigh_text(token)) for name, token in special_tokens.items()}
         self._base = {**options.default_kwargs, **named}
         self._verdicts: BoundedCache[Any, Verdict] = BoundedCache(VERDICT_CACHE_BYTES)
+        self._precedents = Precedents()
         try:
             self._check_kwargs(options.default_kwargs, "default_chat_template_kwargs")
             self.prober = Prober(self.template, self._base, options.content_format)
@@ -72,8 +76,11 @@ class Renderer:
             raise LoadError(f"The chat template cannot be used: {error.message.removeprefix('messages: ')}") from None
         self.markup = {token for text in texts for _, _, token in candidates.find(text)}
         """The added tokens that this template writes."""
-        self.controls = candidates
-        """Narrowed by the owner, once it knows the markup of all the model's templates."""
+
+    def use_controls(self, controls: ControlTokens, turns: Turns) -> None:
+        """The owner calls this once it knows the markup of all the model's templates."""
+        self.controls = controls
+        self._turns = turns
 
     @cached_property
     def markers(self) -> frozenset[str]:
@@ -81,20 +88,30 @@ class Renderer:
 
     def render(self, request: ChatFields, messages: list[JsonObject]) -> Rendering:
         conversation = Conversation(messages, self.prober.traits, self.prober.place)
-        if (hopeful := self.prober.hopeful_traits) and conversation.is_converted:
+        if conversation.is_converted and (hopeful := self.prober.hopeful_traits):
             with suppress(TemplateError):
-                rendering, verdict = self._render(request, Conversation(messages, hopeful, self.prober.place))
-                if not verdict.lost and not verdict.prints_parts and not conversation.unplaced:
+                rendering = self._render(request, Conversation(messages, hopeful, self.prober.place))
+                verdict = self._verdict(rendering)
+                if not (verdict.lost or verdict.prints_parts or conversation.unplaced):
                     return rendering
         try:
-            rendering, verdict = self._render(request, conversation)
+            rendering = self._render(request, conversation)
         except TemplateError as error:
             raise self._blamed(error, conversation) from None
-        if verdict.lost or conversation.unplaced:
-            rendering.notes += self._lose([*conversation.unplaced, *verdict.lost], conversation)
+        if not self._options.allow_dropped_content:
+            self._refuse_losses(rendering)
         return rendering
 
-    def _render(self, request: ChatFields, conversation: Conversation) -> tuple[Rendering, Verdict]:
+    def notes(self, rendering: Rendering) -> list[str]:
+        conversation, verdict = rendering.conversation, self._verdict(rendering)
+        lost = [*conversation.unplaced, *verdict.lost]
+        return [
+            *conversation.notes,
+            *verdict.notes,
+            *(f"{it}: lost, as the template has no place for it." for it in lost),
+        ]
+
+    def _render(self, request: ChatFields, conversation: Conversation) -> Rendering:
         traits = self.prober.traits
         settings = self._settings(request, conversation.notes)
         variables = {**self._base, **settings, "messages": conversation.messages, "documents": request.documents}
@@ -105,24 +122,23 @@ class Renderer:
         if request.continue_final_message:
             variables["messages"] = tag_final_message(conversation.messages)
         text = self._text(variables, request)
-        rendering = Rendering(str.__str__(text), tally_of(text), (), tuple(conversation.media), variables, request)
-        verdict = self._verdict(conversation, settings, rendering)
-        rendering.notes = (*conversation.notes, *verdict.notes) if conversation.notes else verdict.notes
-        return rendering, verdict
+        return Rendering(str.__str__(text), tally_of(text), request, conversation, settings, variables)
 
-    def encode(self, rendering: Rendering) -> TokenIds:
-        ids = self._tokenizer.encode(rendering.text)
-        if self._options.allow_control_tokens or self.controls.weigh_ids(ids) == rendering.tally:
-            return ids
+    def encode(self, rendering: Rendering) -> Encoded:
         messages = rendering.variables["messages"]
-        return guarded_ids(self.traced(rendering), ids, messages, self._tokenizer, self.controls, lambda: self.markers)
+        encoded = self._turns.encode(rendering.text, messages, rendering.request.cache_salt)
+        if encoded.weight == rendering.tally or self._options.allow_control_tokens:
+            return encoded
+        traced = self.traced(rendering)
+        if traced != rendering.text:  # the template prints the time, which has moved on
+            encoded = self._turns.encode(str.__str__(traced), messages, rendering.request.cache_salt)
+        ids = guarded_ids(traced, encoded.ids, messages, self._tokenizer, self.controls, lambda: self.markers)
+        return encoded if ids is encoded.ids else Encoded(encoded.text, ids, self.controls.weigh_ids(ids))
 
     def traced(self, rendering: Rendering) -> str:
         """The same text, with the origin of every character that came from the request."""
         from_request = {"messages", "tools", "documents", *(rendering.request.chat_template_kwargs or ())}
-        traced = self._text(trace_variables(rendering.variables, from_request), rendering.request, traced=True)
-        rendering.text = str.__str__(traced)  # a template that prints the time may have moved on
-        return traced
+        return self._text(trace_variables(rendering.variables, from_request), rendering.request, traced=True)
 
     def _text(self, variables: JsonObject, request: ChatFields, *, traced: bool = False) -> str:
         text = self.template.render(variables, traced=traced)
@@ -161,24 +177,38 @@ class Renderer:
         )
         return settings
 
-    def _verdict(self, conversation: Conversation, settings: JsonObject, rendering: Rendering) -> Verdict:
-        request = rendering.request
-        tool_count = len(request.tools or ())
-        document_keys = tuple(map(tuple, request.documents or ()))
-        settings_json = msgspec.json.encode(settings)
-        setting = (settings_json, request.continue_final_message, request.tools is None, tool_count, document_keys)
-        key = (setting, *conversation.shapes)
+    def _refuse_losses(self, rendering: Rendering) -> None:
+        conversation = rendering.conversation
+        lost = conversation.unplaced
+        if not lost:
+            surroundings = Surroundings(_setting(rendering), conversation.shapes)
+            if not conversation.has_other_parts and self._precedents.cover(surroundings):
+                return
+            verdict = self._verdict(rendering)
+            lost = list(verdict.lost)
+            if not lost and verdict.holds_for_shape:
+                self._precedents.add(surroundings)
+        if lost:
+            raise RequestError(
+                f"this model's chat template has no place for {way_out(lost[0], conversation.messages)}, or use "
+                "another template. To drop it instead, load the model with permissive (--permissive).",
+                lost[0].removesuffix("[0]") if lost[0] in ("tools[0]", "documents[0]") else lost[0],
+                "content_dropped",
+            )
+
+    def _verdict(self, rendering: Rendering) -> Verdict:
+        request, shapes = rendering.request, rendering.conversation.shapes
+        key = (_setting(rendering), *shapes)
         if verdict := self._verdicts.get(key):
             return verdict
-
         witness = Witness(self.prober.traits)
-        for shape in conversation.shapes:
+        for shape in shapes:
             witness.add(Shape(*shape))
         variables = rendering.variables.copy()
-        if tool_count:
-            variables["tools"] = witness.tools(tool_count)
-        if document_keys:
-            variables["documents"] = witness.documents(document_keys)
+        if request.tools:
+            variables["tools"] = witness.tools(len(request.tools))
+        if request.documents:
+            variables["documents"] = witness.documents(request.documents)
         tagged: Callable[[Any], Any] = tag_final_message if request.continue_final_message else list
         try:
             verdict = witness.verdict(lambda messages: self._text({**variables, "messages": tagged(messages)}, request))
@@ -188,16 +218,6 @@ class Renderer:
         self._verdicts.put(key, verdict, _BYTES_PER_ENTRY * entries + len(repr(key)))
         return verdict
 
-    def _lose(self, paths: list[str], conversation: Conversation) -> tuple[str, ...]:
-        if self._options.allow_dropped_content:
-            return tuple(f"{path}: lost, as the chat template has no place for it." for path in paths)
-        raise RequestError(
-            f"this model's chat template has no place for {way_out(paths[0], conversation.messages)}, "
-            "or use another template. To drop it instead, load the model with permissive (--permissive).",
-            "tools" if paths[0] == "tools[0]" else "documents" if paths[0] == "documents[0]" else paths[0],
-            "content_dropped",
-        )
-
     def _blamed(self, error: TemplateError, conversation: Conversation) -> RequestError:
         """A template's own error names no field. Arguments that are not an object are a common cause."""
         for index, message in enumerate(conversation.messages):
@@ -206,3 +226,14 @@ class Renderer:
                     path = f"messages[{index}].tool_calls[{position}].function.arguments"
                     return RequestError("this model's chat template needs them to be a whole JSON object.", path)
         return error
+
+
+def _setting(rendering: Rendering) -> tuple[Any, ...]:
+    """All but the messages that decides what the template leaves out."""
+    request = rendering.request
+    return (
+        _encode_json(rendering.settings),
+        request.continue_final_message,
+        None if request.tools is None else len(request.tools),
+        tuple(map(tuple, request.documents)) if request.documents else None,
+    )

@@ -5,9 +5,10 @@ from functools import lru_cache
 
 from foreword.chat.markup import possible_controls
 from foreword.chat.renderer import ChatOptions, Renderer
+from foreword.chat.turns import Turns
 from foreword.errors import LoadError, RequestError
 from foreword.protocol.requests import ChatFields
-from foreword.tokenizer import ControlTokens, Tokenizer
+from foreword.tokenizer import ControlTokens, ResumingEncoder, Tokenizer
 
 _REQUEST_TEMPLATES_KEPT = 8
 
@@ -30,8 +31,9 @@ class ChatTemplates:
         self.named = {name: self._renderer(text) for name, text in texts.items()}
         special = {text for text, token in tokenizer.added.items() if token.special or text in special_tokens.values()}
         self.controls = self._controls(special.union(*(renderer.markup for renderer in self.named.values())))
+        self._turns = Turns(ResumingEncoder(tokenizer, self.controls))
         for renderer in self.named.values():
-            renderer.controls = self.controls
+            renderer.use_controls(self.controls, self._turns)
         self._from_request = lru_cache(maxsize=_REQUEST_TEMPLATES_KEPT)(self._compile_from_request)
 
     def _renderer(self, text: str) -> Renderer:
@@ -45,7 +47,11 @@ class ChatTemplates:
             renderer = self._renderer(text)
         except LoadError as error:
             raise RequestError(str(error), "chat_template", "template_error") from None
-        renderer.controls = self._controls(renderer.markup | self.controls.tokens)
+        if renderer.markup <= self.controls.tokens:
+            renderer.use_controls(self.controls, self._turns)
+        else:
+            controls = self._controls(renderer.markup | self.controls.tokens)
+            renderer.use_controls(controls, Turns(ResumingEncoder(self._tokenizer, controls), max_bytes=0))
         return renderer
 
     def choose(self, request: ChatFields) -> Renderer:

@@ -1,18 +1,14 @@
 """What a template needs of its messages. `probes.py` learns these, and `messages.py` applies them."""
 
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any, Literal
 
 ContentFormat = Literal["auto", "string", "openai"]
 BESIDE_CALLS = "assistant with calls"
 
 
-class Absent(Enum):
-    ABSENT = "absent"
-
-
-ABSENT = Absent.ABSENT
+ABSENT: Any = object()
+"""Stands for a key or a variable that is left out."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The commands."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,14 @@ if TYPE_CHECKING:
 LoadOptions = dict[str, Any]
 
 
+def _preload(model: str) -> None:
+    from foreword.checkpoint.preload import preload
+
+    preload(model)
+
+
 def _load(model: str, load_options: LoadOptions) -> "Frontend":
+    _preload(model)
     from foreword.frontend import Frontend
 
     return Frontend.load(model, **load_options)
@@ -128,6 +136,11 @@ def info(model: str, as_json: bool, load_options: LoadOptions) -> None:
 @options.loading
 def serve(**settings: Any) -> None:
     """Serve vLLM's render and tokenize routes."""
+    # Requests already share the cores, so fastokens' own pools would only spin. It reads these when it loads.
+    for name, value in (("FASTOKENS_BPE_THREADS", "1"), ("FASTOKENS_SPIN_US", "0"), ("RAYON_NUM_THREADS", "1")):
+        os.environ.setdefault(name, value)
+    if settings["workers"] == 1:
+        _preload(settings["models"][0])
     from foreword.server import run
     from foreword.server.settings import Settings
 

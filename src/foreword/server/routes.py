@@ -19,7 +19,10 @@ class Post:
 
 
 def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> GenerateRequest:
-    return front.generate_request(front.chat(request), f"chatcmpl-{request_id}")
+    prompt = front.chat(request)
+    result = front.generate_request(prompt, f"chatcmpl-{request_id}")
+    result.token_ids = prompt.ids_for_json()  # type: ignore[assignment]
+    return result
 
 
 def _render_completion(front: Frontend, request: CompletionRequest, request_id: str) -> list[GenerateRequest]:

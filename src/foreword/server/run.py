@@ -42,10 +42,6 @@ def load_app(settings: Settings) -> App:
 
 
 def _tuned_app(settings: Settings) -> App:
-    # The process is ours alone. Requests already share the cores, so fastokens' own pools would only spin.
-    os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
-    os.environ.setdefault("FASTOKENS_SPIN_US", "0")
-    os.environ.setdefault("RAYON_NUM_THREADS", "1")
     app = load_app(settings)
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)  # so that the loop need not wait long for a thread's large request
     gc.freeze()

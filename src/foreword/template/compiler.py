@@ -3,6 +3,7 @@
 Scoping is Jinja's own: its symbol analysis names each variable and says how a scope initializes it.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -19,12 +20,18 @@ from foreword.template.expressions import (
     InlineLoop,
     Unsupported,
     names_in,
+    plain_key,
     terms_of,
 )
 from foreword.template.sandbox import Sandbox
 from foreword.template.source import TemplateSource, field_read
 
 Piece = str | nodes.Expr
+_OFTEN = 3
+
+
+def _nodes_in(body: Iterable[nodes.Node]) -> list[nodes.Node]:
+    return [child for node in body for child in (node, *node.find_all(nodes.Node))]
 
 
 def _as_piece(node: nodes.Expr) -> Piece:
@@ -114,7 +121,7 @@ class Compiler(ExpressionCompiler):
         match node:
             case nodes.If():
                 for position, branch in enumerate([node, *node.elif_]):
-                    with self._block(f"{'elif' if position else 'if'} {self.expression(branch.test)}:"):
+                    with self._block(f"{'elif' if position else 'if'} {self.condition(branch.test)}:"):
                         self._body(branch.body)
                 if node.else_:
                     with self._block("else:"):
@@ -225,7 +232,7 @@ class Compiler(ExpressionCompiler):
                     self._emit(f"{loop.items} = list({items})")
                     items = loop.items
                 header = f"for {loop.index}, {target} in enumerate(metered({items})):"
-            with self._block(header):
+            with self._block(header), self._prefetch(node):
                 self._initialize()
                 self._body(node.body)
                 if node.else_:
@@ -236,18 +243,38 @@ class Compiler(ExpressionCompiler):
                 self._initialize()
                 self._body(node.else_)
 
+    @contextmanager
+    def _prefetch(self, node: nodes.For) -> Iterator[None]:
+        """Read once the fields of the loop's item that the body reads often, such as `message.role`."""
+        outer = self.prefetched
+        inside = _nodes_in(node.body)
+        name = node.target.name if isinstance(node.target, nodes.Name) else None
+        is_rebound = any(isinstance(it, nodes.Name) and it.name == name and it.ctx != "load" for it in inside)
+        if name and not is_rebound and not any(isinstance(child, nodes.Macro | nodes.CallBlock) for child in inside):
+            reads = (it for it in inside if isinstance(it, nodes.Getattr | nodes.Getitem))
+            counts = Counter(plain_key(it) for it in reads if isinstance(it.node, nodes.Name) and it.node.name == name)
+            items = {key: self.fresh("field") for key, times in counts.items() if key and times >= _OFTEN}
+            variable, is_dict = self.scope.ref(name), self.fresh("is_dict")
+            if items:
+                with self._block(f"if {is_dict} := type({variable}) is dict:"):
+                    for key, item in items.items():
+                        self._emit(f"{item} = {variable}.get({key!r}, {self.absent(key)})")
+            self.prefetched = outer | {(variable, key): (is_dict, item) for key, item in items.items()}
+        yield
+        self.prefetched = outer
+
     def _loop_filter(self, node: nodes.For, test: nodes.Node) -> str:
         function = self.fresh("select")
         with self._block(f"def {function}(items):"), self._inner_scope(node, for_branch="test"):
             self._initialize()
             target = self._target(node.target)
             with self._block(f"for {target} in metered(items):"):
-                self._emit(f"if {self.expression(test)}: yield {target}")
+                self._emit(f"if {self.condition(test)}: yield {target}")
         return function
 
     def _loop_fields(self, node: nodes.For) -> set[str] | None:
         """The fields of `loop` that the body reads, or None if it needs a real loop object."""
-        inside = [child for statement in node.body for child in (statement, *statement.find_all(nodes.Node))]
+        inside = _nodes_in(node.body)
         reads = [n.attr for n in inside if isinstance(n, nodes.Getattr) and isinstance(n.node, nodes.Name)
                  and n.node.name == "loop"]  # fmt: skip
         uses = sum(isinstance(child, nodes.Name) and child.name == "loop" for child in inside)
@@ -260,7 +287,7 @@ class Compiler(ExpressionCompiler):
         if any(isinstance(child, nodes.Break) for child in inside):
             return None
         changed = {child.attr for child in inside if isinstance(child, nodes.NSRef)}
-        selecting = [node.test, *node.test.find_all(nodes.Node)] if node.test else []
+        selecting = _nodes_in([node.test] if node.test else [])
         if any(isinstance(child, nodes.Call) or field_read(child) in changed for child in selecting):
             return None
         return fields

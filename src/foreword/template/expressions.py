@@ -62,6 +62,14 @@ def names_in(body: Iterable[nodes.Node]) -> list[nodes.Name]:
     return [name for node in body for name in (node, *node.find_all(nodes.Name)) if isinstance(name, nodes.Name)]
 
 
+def plain_key(node: nodes.Node) -> str | None:
+    """The key in `x.key` or `x["key"]`, unless a dict has an attribute of that name, which makes the two differ."""
+    match node:
+        case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=str(key))) if not hasattr(dict, key):
+            return key
+    return None
+
+
 def terms_of(node: nodes.Expr) -> list[nodes.Expr]:
     """`a + b + c` as a list."""
     terms = []
@@ -78,6 +86,8 @@ class ExpressionCompiler:
         self.constants: dict[str, Any] = {}
         self.scope = Symbols()
         self.loops: dict[str, InlineLoop] = {}
+        self.prefetched: dict[tuple[str, str], tuple[str, str]] = {}
+        """For a variable and a key: the flag that says it is a dict, and the variable that then holds the item."""
         self._numbers = count()
         self.namespaces = {node.name for node in source.nodes if isinstance(node, nodes.NSRef)}
         self._macros = self._directly_callable(source)
@@ -105,6 +115,8 @@ class ExpressionCompiler:
         match node:
             case nodes.Name():
                 return self.scope.ref(node.name)
+            case nodes.Getattr() | nodes.Getitem() if (key := plain_key(node)) and not self._is_special(node.node):
+                return self._field(node, self.expression(node.node), key, self.absent(key))
             case nodes.Const(value=str(text)) | nodes.TemplateData(data=text):
                 tally = self.weigh(text)
                 return self.constant(tallied(text, tally)) if tally else repr(text)
@@ -124,9 +136,20 @@ class ExpressionCompiler:
                 return self._container(node)
             case nodes.CondExpr():
                 otherwise = self.expression(node.expr2) if node.expr2 else self.constant(Undefined("no else branch"))
-                return f"({self.expression(node.expr1)} if {self.expression(node.test)} else {otherwise})"
+                return f"({self.expression(node.expr1)} if {self.condition(node.test)} else {otherwise})"
             case _:
                 return self._operation(node)
+
+    def condition(self, node: nodes.Node) -> str:
+        """An expression of which only the truth matters, so None may stand for the slower Undefined."""
+        match node:
+            case nodes.Not():
+                return f"(not {self.condition(node.node)})"
+            case nodes.And() | nodes.Or():
+                return f"({self.condition(node.left)} {node.operator} {self.condition(node.right)})"
+            case nodes.Getattr() | nodes.Getitem() if (key := plain_key(node)) and not self._is_special(node.node):
+                return self._field(node, self.expression(node.node), key, "None")
+        return self.expression(node)
 
     def _listed(self, items: Iterable[nodes.Node]) -> str:
         return "".join(f"{self.expression(item)}, " for item in items)
@@ -162,30 +185,36 @@ class ExpressionCompiler:
         first_use = name if name == value else f"{name} := {value}"
         return f"({fast(name)} if type({first_use}) is {kind} else {slow(name)})"
 
+    def absent(self, key: str) -> str:
+        return self.constant(Undefined(f"there is no attribute {key!r}"))
+
+    def _is_special(self, node: nodes.Node) -> bool:
+        return isinstance(node, nodes.Name) and (node.name == "loop" or node.name in self.namespaces)
+
+    def _field(self, node: nodes.Getattr | nodes.Getitem, value: str, key: str, absent: str) -> str:
+        slow = "get_attribute" if isinstance(node, nodes.Getattr) else "get_item"
+        if prefetched := self.prefetched.get((value, key)):
+            is_dict, item = prefetched
+            return f"({item} if {is_dict} else {slow}({value}, {key!r}))"
+        return self._by_type(
+            value, "dict", lambda it: f"{it}.get({key!r}, {absent})", lambda it: f"{slow}({it}, {key!r})"
+        )
+
     def _attribute(self, node: nodes.Getattr) -> str:
         value, key = self.expression(node.node), node.attr
         if loop := self.loops.get(value):
             form = LOOP_POSITIONS.get(key) or LOOP_LOOKUPS[key]
-            return form.format(i=loop.index, items=loop.items, undefined=self.constant(Undefined(f"no loop.{key}")))
-        if key.startswith("_") or hasattr(dict, key):
+            return form.format(i=loop.index, items=loop.items, undefined=self.absent(key))
+        if key.startswith("_") or not self._is_special(node.node):
             return f"get_attribute({value}, {key!r})"
-        is_namespace = isinstance(node.node, nodes.Name) and node.node.name in self.namespaces
-        kind, fields = ("Namespace", ".__dict__") if is_namespace else ("dict", "")
-        absent = self.constant(Undefined(f"{kind.lower()} has no attribute {key!r}"))
-        return self._by_type(
-            value, kind, lambda it: f"{it}{fields}.get({key!r}, {absent})", lambda it: f"get_attribute({it}, {key!r})"
-        )
+        fast = f"{value}.__dict__.get({key!r}, {self.absent(key)})"
+        return f"({fast} if type({value}) is Namespace else get_attribute({value}, {key!r}))"
 
     def _item(self, node: nodes.Getitem) -> str:
         value = self.expression(node.node)
-        match node.arg:
-            case nodes.Slice(start=start, stop=stop, step=step):
-                return f"{value}[{':'.join(self.expression(end) if end else '' for end in (start, stop, step))}]"
-            case nodes.Const(value=str(key)) if not hasattr(dict, key):
-                absent = self.constant(Undefined(f"dict has no attribute {key!r}"))
-                return self._by_type(
-                    value, "dict", lambda it: f"{it}.get({key!r}, {absent})", lambda it: f"get_item({it}, {key!r})"
-                )
+        if isinstance(node.arg, nodes.Slice):
+            ends = (node.arg.start, node.arg.stop, node.arg.step)
+            return f"{value}[{':'.join(self.expression(end) if end else '' for end in ends)}]"
         return f"get_item({value}, {self.expression(node.arg)})"
 
     def _arguments(self, node: nodes.Call | nodes.Filter | nodes.Test, caller: str | None = None) -> str:
@@ -243,6 +272,8 @@ class ExpressionCompiler:
         value, arguments = self.expression(node.node), self._arguments(node)
         if node.name in _INLINE_TESTS and not arguments and not isinstance(node.node, nodes.Literal):
             return _INLINE_TESTS[node.name].format(value)
+        if node.name in ("iterable", "sequence") and not arguments:
+            return self._by_type(value, "str", lambda _: "True", f"test_{node.name}({{}})".format)
         if node.name not in self.sandbox.tests:
             return f"fail({f'there is no test named {node.name!r}'!r}, {value})"
         return f"test_{node.name}({value}, {arguments})"

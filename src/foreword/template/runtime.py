@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateRuntimeError, Undefined
@@ -102,6 +102,8 @@ class Runtime:
             return self.sandbox.getitem(value, key)
 
     def callee(self, value: Any) -> Callable[..., Any]:
+        if type(value) is FunctionType:  # only ours are within reach, and they take no context
+            return value
         return partial(self.sandbox.call, self.sandbox.context, value)
 
     def method(self, value: Any, name: str) -> Callable[..., Any]:

@@ -7,8 +7,8 @@ from types import BuiltinMethodType, MethodType
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.runtime import Context
 from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from foreword.template import growth

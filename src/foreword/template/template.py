@@ -67,7 +67,7 @@ class Template:
         token = CURRENT.set(Budget(variables, seconds * _TRACING_SLOWDOWN if traced else seconds))
         try:
             return self._render_traced(variables) if traced else self._render(variables)
-        except TemplateError:
+        except (TemplateError, UnicodeEncodeError):
             raise
         except Exception as error:  # a template is a foreign program, and may fail in any way
             verb = "rejects" if type(error) is jinja2.TemplateError else "fails on"

@@ -2,22 +2,31 @@
 
 import json
 import re
+import sys
 from typing import Any
 
 import msgspec
 
-from foreword.template.budget import deep_size, reserve
+from foreword.cache import BoundedCache
+from foreword.template.budget import SMALL, deep_size, reserve
 
-_ENCODER = msgspec.json.Encoder(enc_hook=str.__str__)  # the hook takes subclasses of str, and nothing else
+_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode  # the hook takes subclasses of str, and nothing else
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 # msgspec writes 1e16, 1e-7 and 0.00001 where Python writes 1e+16, 1e-07 and 1e-05.
 _UNLIKE_FLOAT = re.compile(rb'(?:^|[:,\["])-?(?:0\.0000|\d(?:\.\d+)?e-?\d+(?:[,\]}"]|$))')
+# NaN and the infinities come out as null, or as "nan" and "inf" in a key.
+_NOT_FINITE = re.compile(rb'n(?:ull|an":|f":)')
 _CONTAINERS = (dict, list)
+# Tool definitions and past calls come again with every turn.
+_KNOWN: BoundedCache[tuple[bytes, int], tuple[str, bool]] = BoundedCache(16 << 20)
+_ENTRY_BYTES = 300
 
 
 def tojson(
     x: Any, ensure_ascii: Any = False, indent: Any = None, separators: Any = None, sort_keys: Any = False
 ) -> str:
+    if type(x) is str and len(x) < SMALL and not ensure_ascii and indent is None is separators:
+        return _encode(x).decode()
     usual_indent = indent is None or (type(indent) is int and 0 < indent <= 8)
     text = None
     if usual_indent and separators is None and not ensure_ascii and not sort_keys:
@@ -28,23 +37,24 @@ def tojson(
         )
     if text is None:
         text = json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    reserve(len(text))
+    if len(text) > SMALL:
+        reserve(len(text))
     return text
 
 
 def _quickly(value: Any, indent: int) -> str | None:
     try:
-        if type(value) is str:
-            return _ENCODER.encode(value).decode()
-        if type(value) not in _CONTAINERS:
-            return None
-        data = _ENCODER.encode(value)
+        data = _encode(value)
     except (TypeError, ValueError):
         return None
-    digits = data.translate(_DIGITS_TO_ZERO)
-    if (b"0e" in digits or b"0.0000" in digits) and _UNLIKE_FLOAT.search(data):
-        return None
-    # NaN and the infinities come out as null, or as "nan" and "inf" in a key.
-    if (b"null" in data or b'nan":' in data or b'inf":' in data) and msgspec.json.decode(data) != value:
-        return None
-    return msgspec.json.format(data, indent=indent).decode()
+    if type(value) not in _CONTAINERS:
+        return data.decode() if type(value) is str else None
+    known = _KNOWN.get((data, indent))
+    if known is None:
+        digits = data.translate(_DIGITS_TO_ZERO)
+        if (digits.find(b"0e") >= 0 or digits.find(b"0.0000") >= 0) and _UNLIKE_FLOAT.search(data):
+            return None
+        known = msgspec.json.format(data, indent=indent).decode(), bool(_NOT_FINITE.search(data))
+        _KNOWN.put((data, indent), known, _ENTRY_BYTES + len(data) + sys.getsizeof(known[0]))
+    text, may_hide_float = known
+    return None if may_hide_float and msgspec.json.decode(data) != value else text

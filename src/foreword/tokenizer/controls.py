@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 _PREFIX = 3
 # A weight is this plus the id, so that equal sums mean an equal count and no token swapped for another.
 _UNIT = 1 << 32
-_FEW_IDS = 1024
 
 
 class Occurrence(NamedTuple):
@@ -30,15 +30,15 @@ class ControlTokens:
             lengths[token[:1]].add(len(token))
         self._lengths = {first: sorted(sizes, reverse=True) for first, sizes in lengths.items()}
         self._starts = re.compile("|".join(map(re.escape, sorted({token[:_PREFIX] for token in ids}))) or "(?!)")
-        self._weights = np.zeros(vocab_size, np.int64)
+        self._weights = {id: id + _UNIT for id in ids.values()}
         ordered = np.array(sorted(ids.values()), np.int64)
-        self._weights[ordered] = ordered + _UNIT
         # Control ids sit together at one end of the vocabulary or at both, so one range, wrapping round, holds them.
         ring = ordered if len(ordered) else np.zeros(1, np.int64)
         gaps = np.diff(ring, append=ring[0] + vocab_size)
         last = int(gaps.argmax())
         self._first = np.uint32(ring[(last + 1) % len(ring)])
         self._extent = np.uint32((int(ring[last]) - int(self._first)) % (1 << 32))
+        self._are_last = self._first == ring[0] and ring[0] > vocab_size // 2
 
     def find(self, text: str, accept: Callable[[Occurrence], bool] | None = None) -> Iterator[Occurrence]:
         """The leftmost longest occurrences. One that is not accepted hides no other."""
@@ -63,6 +63,5 @@ class ControlTokens:
         return sum(self.weight(token) for _, _, token in self.find(text) if token == token.strip())
 
     def weigh_ids(self, ids: NDArray[np.uint32]) -> int:
-        if len(ids) > _FEW_IDS:
-            ids = ids[ids - self._first <= self._extent]
-        return int(np.add.reduce(self._weights.take(ids)))
+        inside = ids >= self._first if self._are_last else ids - self._first <= self._extent
+        return sum(map(self._weights.get, ids[inside].tolist(), repeat(0)))

@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from foreword.checkpoint.preload import build_fast
 from foreword.errors import LoadError
 from foreword.tokenizer.controls import ControlTokens, Occurrence
 from foreword.tokenizer.renamed import RenamedTokenizer
@@ -20,7 +21,7 @@ TokenIds = NDArray[np.uint32]
 SEGMENT_CACHE_BYTES = 64 << 20
 # Unicode's White_Space, which is what `lstrip` and `rstrip` of an added token take. Python's own set is larger.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-_MILD_NORMALIZERS = (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
+_NO_NORMALIZER = (None, {"type": "Sequence", "normalizers": []})
 
 
 class AddedToken(msgspec.Struct):
@@ -61,8 +62,9 @@ class Tokenizer:
         self._fast = _load_fast(definition, spec)
         self._backend: Any = self._fast or self._reference
         self.is_fast = self._fast is not None
+        self.normalizes = spec.normalizer not in _NO_NORMALIZER
         # `tokenizers` decodes such added tokens in their normalized form, and fastokens does not.
-        self._respells_added = spec.normalizer not in _MILD_NORMALIZERS and any(t.normalized for t in spec.added_tokens)
+        self._respells_added = self.normalizes and any(t.normalized for t in spec.added_tokens)
         # `tokenizers` numbers added tokens itself, whatever the file says.
         self.added = {
             token.content: msgspec.structs.replace(token, id=self._backend.token_to_id(token.content))
@@ -151,7 +153,7 @@ class Tokenizer:
 
 def _load_fast(definition: str, spec: _Spec) -> fastokens.Tokenizer | None:
     try:
-        fast = fastokens.Tokenizer.from_json_str(definition)
+        fast = build_fast(definition)
     except ValueError:
         return None
     # It loads these, but then departs from `tokenizers`, which closes gaps in the ids and joins tokens with spaces.
