@@ -327,5 +327,5 @@ def test_bad_input_names_its_field(front, fields, param):
     "body", [b"", b"{bad", b"[]", b"\xff\xfe", b'{"messages":[{"a":' + b"[" * 99999, {"messages": object()}]
 )
 def test_unreadable_requests(front, body):
-    with pytest.raises(RequestError, match="JSON|nested"):
+    with pytest.raises(RequestError, match=r"JSON|nested"):
         front.chat(body)

@@ -43,8 +43,8 @@ def load_with_markup(source, folder):
 def with_decoded_arguments(request):
     request = json.loads(json.dumps(request))
     for message in request["messages"]:
-        for call in message.get("tool_calls") or ():
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        for sent in message.get("tool_calls") or ():
+            sent["function"]["arguments"] = json.loads(sent["function"]["arguments"])
     return request
 
 
@@ -149,9 +149,11 @@ def test_quoted_markup_stays_text(name, tmp_path):
 
     def with_quotes(request, quote):
         messages = [
-            quoting(it, quote) if it["role"] in ("user", "tool") else it | {"tool_calls": quoting(it.get("tool_calls"), quote)}
+            quoting(it, quote)
+            if it["role"] in ("user", "tool")
+            else it | {"tool_calls": quoting(it.get("tool_calls"), quote)}
             for it in request["messages"]
-        ]  # fmt: skip
+        ]
         return request | {"messages": messages, "tools": quoting(request.get("tools"), quote)}
 
     for request, _ in GENERATED[:30]:

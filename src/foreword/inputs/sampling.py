@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
+from typing import Any
 
 from foreword.errors import RequestError
 from foreword.inputs.length import requested_output

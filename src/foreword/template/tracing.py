@@ -147,13 +147,13 @@ def _apply(name: str, function: Callable[..., Any], value: Any, /, *args: Any, *
 
 
 def _text(value: Any) -> str:
-    return str(value) if isinstance(value, str) else _locate(str, value)  # type: ignore[no-any-return]
+    return str(value) if isinstance(value, str) else _locate(str, value)
 
 
 class TracingSandbox(Sandbox):
     def __init__(self) -> None:
         super().__init__()
-        strftime_now = self.globals["strftime_now"]
+        strftime_now: Any = self.globals["strftime_now"]
         self.globals["strftime_now"] = lambda format: _locate(strftime_now, format)
 
     def _filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
