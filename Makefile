@@ -10,7 +10,7 @@ serve: .venv/.base  ## Serve MODEL on 127.0.0.1:8000; ARGS takes more flags
 test: lint  ## Lint, types, import direction and the quick tests
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
-test-wide: .venv/.dev  ## Tests that need the corpus (FOREWORD_TEST_DATA), the Hub or other programs
+test-wide: .venv/.wide  ## Tests that need the corpus (FOREWORD_TEST_DATA), the Hub or other programs
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m wide
 
 lint: .venv/.dev
@@ -29,4 +29,9 @@ bench: .venv/.dev  ## Side by side with the peers; needs FOREWORD_TEST_DATA
 
 .venv/.dev: .venv/.base
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/.wide: .venv/.dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[wide]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps xgrammar
 	touch $@

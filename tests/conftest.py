@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from foreword import Frontend
+from tests.formats import load_format
 from tests.models import TOOLS_TEMPLATE, write_model
 
 settings.register_profile(
@@ -32,3 +33,9 @@ def load(tmp_path_factory):
 @pytest.fixture(scope="session")
 def front(load):
     return load()
+
+
+@pytest.fixture(scope="session")
+def speaking(tmp_path_factory):
+    """Loads a small model that writes calls in the named format."""
+    return cache(lambda name, **options: load_format(name, tmp_path_factory.mktemp("format"), **options))

@@ -201,6 +201,23 @@ class TestNormalization:
         front = load(per_message("{{ '>' if m.role == 'ipython' }}{{ m.content }}"))
         assert text_of(front, [{"role": "ipython", "content": "1"}]) == ">1"
 
+    def test_null_keys_of_a_part_are_left_out(self, load):
+        front = load(
+            per_message("{% for p in m.content %}{{ '<|image|>' if 'image_url' in p else p.text }}{% endfor %}")
+        )
+        assert text_of(front, [user([{"type": "text", "text": "a", "image_url": None}])]) == "a"
+        assert refusal(front, [user([{"type": "text", "text": "a", "image_url": "x"}])]).code == "content_dropped"
+
+    def test_a_blank_alias_does_not_hide_reasoning(self, front):
+        assert "<think>hm</think>" in text_of(front, [*HI, assistant("ok", reasoning_content="", reasoning="hm")])
+
+    def test_a_missing_type_is_filled_for_a_template_that_needs_it(self, load):
+        tools = "{% for t in tools if t.type == 'function' %}{{ t.function | tojson }}{% endfor %}"
+        front = load(tools + calls_template("{{ c.type + '' }}{{ c.function.arguments }}"))
+        messages = [*HI, assistant(None, tool_calls=[{"function": {"name": "f", "arguments": {}}}])]
+        tool = {"function": {"name": "f", "parameters": {}}}
+        assert text_of(front, messages, tools=[tool]) == '{"name": "f", "parameters": {}}hif(function{})'
+
 
 class TestOptions:
     def test_kwargs_effort_and_documents(self, load):
@@ -312,6 +329,7 @@ class TestNothingIsLost:
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"tools": [{"function": {"name": "f", "parameters": "x"}}]}, "tools[0].function.parameters"),
+        ({"messages": [assistant(None, audio={"id": "a"})]}, "messages[0].audio"),
         ({"functions": [WEATHER["function"]]}, "functions"),
         ({"cache_salt": ""}, "cache_salt"),
         ({"temperature": -1}, "temperature"),

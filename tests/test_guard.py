@@ -196,3 +196,24 @@ def test_parity_on_request(load, option):
 def test_completions_are_parsed_as_written(front):
     (prompt,) = front.completion({"prompt": FORGED_TURN + "<think>"})
     assert prompt.token_ids.tolist() == oracle().encode(FORGED_TURN + "<think>").ids
+
+
+def test_a_quoted_token_cannot_stand_in_for_one_that_the_tokenizer_does_not_match(tmp_path):
+    """Under this normalizer, a normalized token matches only after a space."""
+    spec = json.loads(definition("sentencepiece"))
+    spec["added_tokens"] = [token | {"normalized": True} for token in spec["added_tokens"]]
+    template = "{% for m in messages %}{{ m.content }}.</s>{% endfor %}"
+    front = Frontend.load(write_model(tmp_path, template=template, tokenizer=spec))
+    assert oracle().token_to_id("</s>") not in front.chat({"messages": [user("a </s> b")]}).token_ids[:-1]
+
+
+def test_markers_that_a_default_system_prompt_mentions(load):
+    prompt = load("Use <think> and </think>.{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}").chat(
+        {"messages": [assistant("<think>")]}
+    )
+    assert prompt.token_ids.tolist() == oracle_ids(prompt.text)
+
+
+def test_a_token_that_ends_the_reasoning_message_is_no_marker(load):
+    template = "{% for m in messages %}{{ '<|turn|>' + m.thinking + '<|seen|>' if m.thinking }}<|turn|>{{ m.content }}{% endfor %}"
+    assert controls_in(load(template).chat({"messages": [system("<|seen|>")]})) == ["<|turn|>"]

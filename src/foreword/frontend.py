@@ -6,22 +6,27 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 
+from foreword.answers import Answers
 from foreword.chat.abilities import describe
 from foreword.chat.renderer import ChatOptions
 from foreword.chat.templates import ChatTemplates
 from foreword.chat.traits import ContentFormat
 from foreword.checkpoint import Checkpoint, locate, read_text
+from foreword.constraints.constraint import ConstraintFormat
 from foreword.errors import LoadError, RequestError
+from foreword.formats.syntax import ReplyFormat
 from foreword.inputs import length
 from foreword.inputs.generate import generate_request, new_request_id
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import check_token_ids
+from foreword.options import Options
 from foreword.protocol.parsing import RawRequest, invalid_text_error, parse_request, plain_values
+from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import (
     ChatFields,
     ChatRequest,
@@ -32,25 +37,19 @@ from foreword.protocol.requests import (
     TokenizeRequest,
 )
 from foreword.protocol.responses import GenerateRequest, TokenizeResponse
+from foreword.reply.replies import HOLD
+from foreword.reply.reply import Reply
 from foreword.tokenizer import TokenIds, Tokenizer
 
 
 class Frontend:
     """Turns requests into what one model must be fed. Safe to share between threads."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer,
-        options: ChatOptions,
-        max_model_len: int | None,
-        trust_request_chat_template: bool,
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> None:
         self._checkpoint = checkpoint
         self._options = options
-        self._trusts_requests = trust_request_chat_template
         self.tokenizer = tokenizer
-        self.max_model_len = max_model_len or checkpoint.context_length
+        self.max_model_len = options.max_model_len or checkpoint.context_length
         self.vocab_size = tokenizer.vocab_size
         named = checkpoint.special_tokens(tokenizer.added, lambda id: tokenizer.token_strings([id])[0])
         ids = {name: id for name, token in named.items() if (id := tokenizer.token_id(token)) is not None}
@@ -61,8 +60,9 @@ class Frontend:
         self.sampling_defaults: Mapping[str, float] = MappingProxyType(checkpoint.sampling_defaults)
         self.chat_templates: Mapping[str, str] = MappingProxyType(checkpoint.templates)
         self._templates = ChatTemplates(
-            checkpoint.templates, tokenizer, named, options, trust_requests=trust_request_chat_template
+            checkpoint.templates, tokenizer, named, options.chat, trust_requests=options.trust_request_chat_template
         )
+        self._answers = Answers(checkpoint, tokenizer, self._templates, self.eos_token_ids, options.reply_format)
 
     @classmethod
     def load(
@@ -74,27 +74,26 @@ class Frontend:
         chat_template_content_format: ContentFormat = "auto",
         default_chat_template_kwargs: Mapping[str, Any] | None = None,
         max_model_len: int | None = None,
+        call_format: str | ReplyFormat | None = None,
+        constraint_format: ConstraintFormat = "auto",
         trust_request_chat_template: bool = False,
         allow_control_tokens: bool = False,
         allow_dropped_content: bool = False,
         permissive: bool = False,
     ) -> Self:
         """Load a Hub id or a folder, without its weights. `docs/library.md` explains the options."""
-        if chat_template_content_format not in get_args(ContentFormat):
-            raise LoadError("chat_template_content_format must be 'auto', 'string' or 'openai'.")
-        if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 1):
-            raise LoadError("max_model_len must be a positive integer.")
-        checkpoint = Checkpoint.read(locate(model, revision))
-        if chat_template is not None:
-            checkpoint = replace(checkpoint, templates={"default": _template_text(chat_template, checkpoint)})
-        options = ChatOptions(
+        chat = ChatOptions(
             chat_template_content_format,
             plain_values(default_chat_template_kwargs or {}),
             allow_control_tokens or permissive,
             allow_dropped_content or permissive,
         )
+        options = Options(chat, max_model_len, trust_request_chat_template, call_format, constraint_format)
+        checkpoint = Checkpoint.read(locate(model, revision))
+        if chat_template is not None:
+            checkpoint = replace(checkpoint, templates={"default": _template_text(chat_template, checkpoint)})
         tokenizer = Tokenizer(checkpoint.tokenizer_definition())
-        front = cls(checkpoint, tokenizer, options, max_model_len, trust_request_chat_template)
+        front = cls(checkpoint, tokenizer, options)
         tokenizer.flag_special(front._templates.controls)
         return front
 
@@ -105,7 +104,7 @@ class Frontend:
             return self
         is_shared = checkpoint.tokenizer_file == self._checkpoint.tokenizer_file
         tokenizer = self.tokenizer if is_shared else Tokenizer(checkpoint.tokenizer_definition())
-        front = type(self)(checkpoint, tokenizer, self._options, self.max_model_len, self._trusts_requests)
+        front = type(self)(checkpoint, tokenizer, self._options)
         if not is_shared:
             tokenizer.flag_special(front._templates.controls)
         return front
@@ -148,6 +147,8 @@ class Frontend:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> TokenIds:
         """The ids of a plain text, in which control tokens keep their meaning."""
+        if not isinstance(text, str):
+            raise RequestError("it must be a string.", "text")
         request = TokenizeRequest(prompt=text, add_special_tokens=add_special_tokens)
         return self._plain(request, text, "prompt", counting=True).token_ids
 
@@ -159,7 +160,19 @@ class Frontend:
     def generate_request(self, prompt: Prompt, request_id: str | None = None) -> GenerateRequest:
         """The prompt with its sampling settings, as vLLM's render routes give it."""
         request_id = request_id or prompt.request.request_id or new_request_id()
-        return generate_request(prompt, request_id, self.sampling_defaults, self.max_model_len, self.vocab_size)
+        form = self._options.constraint_format
+        return generate_request(prompt, request_id, self.sampling_defaults, self.max_model_len, self.vocab_size, form)
+
+    def reply(self, prompt: Prompt, *, state: str | None = None, hold: int = HOLD) -> Reply:
+        """A parser for the model's reply to `prompt`. It resumes from `state`, if given one from `Reply.state`."""
+        return self._answers.reply(prompt.request, lambda: prompt.text, state, hold)
+
+    def derender_chat(self, request: RawRequest | DerenderChatRequest) -> JsonObject:
+        """An OpenAI chat response, or one chunk and the stream's state, from what an engine generated."""
+        return self._answers.derender_chat(parse_request(request, DerenderChatRequest))
+
+    def derender_completion(self, request: RawRequest | DerenderCompletionRequest) -> JsonObject:
+        return self._answers.derender_completion(parse_request(request, DerenderCompletionRequest), self.completion)
 
     def info(self) -> JsonObject:
         """The model's limits and tokens, and what its template can and cannot do."""
@@ -174,6 +187,7 @@ class Frontend:
             "sampling_defaults": dict(self.sampling_defaults),
             "templates": list(self.chat_templates),
             "template": describe(self._templates, default) if default else None,
+            "replies": self._answers.describe(),
         }
 
     def tokenizer_info(self) -> JsonObject:
@@ -204,7 +218,7 @@ class Frontend:
         except (RecursionError, msgspec.EncodeError):
             raise RequestError("it is nested too deeply.", "messages") from None
         notes, media = (partial(renderer.notes, rendering),), tuple(rendering.conversation.media)
-        prompt = Prompt(encoded.text, encoded.ids, request, notes, media, encoded)
+        prompt = Prompt(encoded.text, encoded.ids, request, notes, media, None, encoded)
         return self._fitted(prompt, bool(request.add_special_tokens), "messages", counting)
 
     def _plain(self, request: PromptRequest, sent: str | list[int], param: str, *, counting: bool = False) -> Prompt:
@@ -230,6 +244,9 @@ class Frontend:
             prompt.text = prompt.text and self.tokenizer.decode(prompt.token_ids.tolist())
         if not counting:
             length.check_context(len(prompt.token_ids), request, self.max_model_len, param)
+            if constraint := self._answers.constraint(prompt):
+                prompt.constraint = constraint
+                prompt.note_sources += (constraint.notes,)
         return prompt
 
 

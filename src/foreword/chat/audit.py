@@ -86,9 +86,14 @@ class Witness:
         return [
             msgspec.json.decode(part)
             if isinstance(part, bytes)
-            else {**text_part(part and self._marker(*path, position, essential=essential)), "stray": STRAY}
+            else self._text_part(part, (*path, position), essential)
             for position, part in enumerate(content)
         ]
+
+    def _text_part(self, shape: tuple[Any, bytes], path: Path, essential: bool) -> JsonObject:
+        text, others = shape
+        marked = text_part(text and self._marker(*path, essential=essential))
+        return {**marked, **msgspec.json.decode(others), "stray": STRAY}
 
     def _call(self, kind: str, path: Path) -> JsonObject:
         arguments: Any = {}
@@ -154,6 +159,8 @@ def way_out(path: str, messages: Sequence[JsonObject]) -> str:
         return "documents. Put their text in a message"
     if path.endswith(".function_call"):
         return "a function_call. Send it in tool_calls"
+    if path.endswith(".audio"):
+        return "audio from an earlier reply. Send its transcript as the content"
     if path.endswith(".arguments"):
         return "these arguments of a call. Send a JSON object"
     if ".tool_calls" in path:

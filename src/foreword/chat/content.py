@@ -32,6 +32,8 @@ def checked_parts(content: list[Any], param: str) -> list[JsonObject]:
         kind = part.get("type") if type(part) is dict else None
         if type(kind) is not str:
             raise RequestError('a part must be an object with a "type".', f"{param}[{position}]")
+        if None in part.values():  # templates take a key such as "image_url" to say what a part is
+            part = {key: value for key, value in part.items() if value is not None}
         if key := _TEXT_FIELDS.get(kind):
             if type(part.get(key)) is not str:
                 raise RequestError("it must be a string.", f"{param}[{position}].{key}")

@@ -19,7 +19,7 @@ def possible_controls(tokenizer: Tokenizer, named: Iterable[str]) -> ControlToke
         for text, token in tokenizer.added.items()
         if token.special or text in named or _looks_like_markup(text.strip())
     }
-    return ControlTokens(ids, tokenizer.vocab_size)
+    return ControlTokens(ids, tokenizer.vocab_size, tokenizer.conditional)
 
 
 def _looks_like_markup(token: str) -> bool:
@@ -51,13 +51,18 @@ def content_markers(prober: Prober, controls: ControlTokens, named: Iterable[str
     question = [message("user", USER)]
     chat = [*question, message("assistant", REPLY), message("user", LATER)]
     exchange = probes.tool_exchange()
-    calling = tokens(rendered(exchange[:2], tools=True).rpartition(USER)[2])
-    answered = tokens(rendered(exchange, tools=True).rpartition(USER)[2])
+    calling = rendered(exchange[:2], tools=True).rpartition(USER)[2]
+    answered = rendered(exchange, tools=True).rpartition(USER)[2]
+    reasoned = rendered(prober.reasoned()).partition(USER)[2]
     by_name = set(filter(_MARKER_NAME.search, controls.tokens))
 
-    turns = {*named, *tokens(rendered(question)), *tokens(rendered(chat).partition(REPLY)[2])}
-    turns.update(tokens(rendered([message("system", SYSTEM), *question]).partition(SYSTEM)[0])[:1])
-    # Some templates write an empty reasoning block in every reply, or leave a turn with calls open.
-    turns.update({*tokens(rendered(chat)), *calling[-1:], *(set(answered) - set(calling))} - by_name)
-    written = {*calling, *tokens(rendered(prober.reasoned()).partition(USER)[2])}
+    turns = {*named, *tokens(rendered(chat).partition(REPLY)[2])}
+    chat_tokens = tokens(rendered(chat) + rendered([message("system", SYSTEM), *question]))
+    # A default system prompt may mention markers, and some templates write an empty reasoning block in every reply.
+    turns.update({*chat_tokens, *(set(tokens(answered)) - set(tokens(calling)))} - by_name)
+    for text in (calling, reasoned):
+        for _, end, token in controls.find(text):
+            if token not in by_name and (not (rest := text[end:].lstrip()) or rest.startswith(tuple(turns))):
+                turns.add(token)  # it ends the turn, or a message within it
+    written = {*tokens(calling), *tokens(reasoned)}
     return frozenset((written | by_name) - turns)

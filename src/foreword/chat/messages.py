@@ -12,6 +12,7 @@ from foreword.protocol.requests import ROLES, JsonObject
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _COMMON_KEYS = frozenset(["role", "content", "tool_calls", "tool_call_id", "name"])
+_ESSENTIAL_KEYS = ("function_call", "audio")
 UNANSWERED = -1
 
 
@@ -20,7 +21,10 @@ class Shape(NamedTuple):
 
     role: str
     content: Any
-    """True for text, a tuple for parts (True, "" or a part's outline), else the blank value: "", None or ABSENT."""
+    """True for text, else the blank value ("", None or ABSENT) or a tuple of parts.
+
+    A text part is True or "" with the JSON of its other keys; any other part is the JSON of its outline.
+    """
     calls: tuple[str, ...] | None
     """The kind of each call's arguments."""
     answers: int | None
@@ -58,7 +62,7 @@ class Conversation:
     def __init__(self, sent: list[JsonObject], traits: Traits, place: Placer) -> None:
         self._traits = traits
         self._place = place
-        self._calls: list[JsonObject] = []
+        self._calls: dict[str | None, tuple[int, str]] = {}  # by id: the position and name of each latest call
         self.has_other_parts = False
         self.is_converted = False
         """Whether any content changed between a string and parts."""
@@ -110,24 +114,29 @@ class Conversation:
 
     def _extras(self, index: int, message: JsonObject) -> tuple[JsonObject, tuple[str | None, bytes]]:
         traits = self._traits
-        if "function_call" in message and "function_call" not in traits.words:
-            self.unplaced.append(f"messages[{index}].function_call")
-        if type(message.get("refusal")) is str and not message.get("content") and "refusal" not in traits.words:
-            message["content"] = message["refusal"]
+        self.unplaced += [
+            f"messages[{index}].{it}" for it in _ESSENTIAL_KEYS if it in message and it not in traits.words
+        ]
+        if type(message.get("refusal")) is str and message["refusal"] and "refusal" not in traits.words:
+            if message.get("content"):
+                self.notes.append(f"messages[{index}].refusal: left out by the chat template.")
+            else:
+                message["content"] = message["refusal"]
         others = {
             key: value
             for key, value in message.items()
             if key in traits.words and key not in _COMMON_KEYS and key not in REASONING_KEYS
         }
-        key = next((key for key in REASONING_KEYS if key in message), None)
+        sent = [key for key in REASONING_KEYS if key in message]
+        key = next((key for key in sent if message[key]), sent[0] if sent else None)
         if key is not None:
             reasoning = message[key]
             if type(reasoning) is not str:
                 raise RequestError("it must be a string.", f"messages[{index}].{key}")
             # The same aliases as transformers adds, in the same places.
             message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-            if traits.reasoning_key:
-                message.setdefault(traits.reasoning_key, reasoning)
+            for alias in (*sent, traits.reasoning_key or key):
+                message[alias] = message.get(alias) or reasoning
             key = key if reasoning else None
         return message, (key, msgspec.json.encode(others))
 
@@ -140,12 +149,13 @@ class Conversation:
             return None
         if message["role"] != "assistant":
             raise RequestError("only an assistant message can make calls.", f"messages[{index}].tool_calls")
-        self._calls = calls = []
-        kinds = []
+        self._calls = by_id = {}
+        calls, kinds = [], []
         for position, call in enumerate(sent):
             fitted, kind = fit_call(call, self._traits, index, position)
             calls.append(fitted)
             kinds.append(kind)
+            by_id[fitted.get("id")] = position, fitted["function"]["name"]
             if self._traits.short_call_ids and fitted["id"] != call.get("id"):
                 self.notes.append(f"messages[{index}].tool_calls[{position}].id: shortened, as the template demands.")
         message["tool_calls"] = calls
@@ -159,12 +169,10 @@ class Conversation:
             raise RequestError("it must be a string.", f"messages[{index}].tool_call_id")
         if self._traits.short_call_ids:
             message["tool_call_id"] = call_id = short_id(call_id)
-        for position, call in enumerate(self._calls):
-            if call.get("id") == call_id:
-                if self._traits.results_need_name:
-                    message.setdefault("name", call["function"]["name"])
-                return position
-        return UNANSWERED
+        position, name = self._calls.get(call_id, (UNANSWERED, ""))
+        if name and self._traits.results_need_name:
+            message.setdefault("name", name)
+        return position
 
     def _fit_content(self, index: int, message: JsonObject, content: Any) -> Any:
         """Convert the content in place, and give its shape."""
@@ -178,10 +186,13 @@ class Conversation:
         message["content"] = content
         if type(content) is str:
             return True if content else ""
-        return tuple(
-            (True if part["text"] else "") if part["type"] == "text" else msgspec.json.encode(outline(part))
-            for part in content
-        )
+        return tuple(map(self._part_shape, content))
+
+    def _part_shape(self, part: JsonObject) -> Any:
+        if part["type"] != "text":
+            return msgspec.json.encode(outline(part))
+        read = len(part) > 2 and {key: it for key, it in part.items() if key in self._traits.words and key != "text"}
+        return True if part["text"] else "", msgspec.json.encode(outline(read)) if read else b"{}"
 
     def _fit_parts(self, param: str, role: str, content: list[Any]) -> str | list[JsonObject]:
         parts = []

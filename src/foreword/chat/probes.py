@@ -82,6 +82,7 @@ class Prober:
         self._learn_calls()
         self._learn_forms(["tool"])
         self._learn_arguments()
+        self._learn_call_type()
         self._learn_null_content()
         self._learn_developer()
         self._learn_reasoning()
@@ -181,6 +182,11 @@ class Prober:
         if middle == repr(_ARGUMENTS) or "".join(middle.split()) == "".join(sent.split()):
             self.traits = either
 
+    def _learn_call_type(self) -> None:
+        exchange = tool_exchange()
+        del exchange[1]["tool_calls"][0]["type"]
+        self._adopt(({"calls_need_type": needed} for needed in (False, True)), exchange, VALUE, tools=True)
+
     def _learn_null_content(self) -> None:
         for role in self.traits.roles:
             messages = _around(role, None)
@@ -207,12 +213,17 @@ class Prober:
         if not shows(self.render(question, [TOOL]), CALLED):
             return
         function = TOOL["function"]
-        defaults: JsonObject = {}
-        schema = {"type": "object", "properties": {}}
-        for key, default in (("description", ""), ("parameters", schema)):
-            without = {name: value for name, value in function.items() if name != key}
-            if not shows(self.render(question, [{**TOOL, "function": without}]), CALLED):
-                defaults[key] = default
+
+        def without(value: JsonObject, key: str) -> JsonObject:
+            return {name: item for name, item in value.items() if name != key}
+
+        lacking: list[tuple[str, Any, JsonObject]] = [
+            ("type", "function", without(TOOL, "type")),
+            ("description", "", {**TOOL, "function": without(function, "description")}),
+            ("parameters", {"type": "object", "properties": {}}, {**TOOL, "function": without(function, "parameters")}),
+            ("properties", {}, {**TOOL, "function": {**function, "parameters": {"type": "object"}}}),
+        ]
+        defaults = {key: default for key, default, tool in lacking if not shows(self.render(question, [tool]), CALLED)}
         self.traits = replace(self.traits, tool_defaults=defaults)
 
     def place(self, role: str, part: JsonObject) -> JsonObject | None:

@@ -97,10 +97,14 @@ class Renderer:
         try:
             rendering = self._render(request, conversation)
         except TemplateError as error:
-            raise self._blamed(error, conversation) from None
+            raise self._blamed(error, conversation, request) from None
         if not self._options.allow_dropped_content:
             self._refuse_losses(rendering)
         return rendering
+
+    def text_only(self, request: ChatFields, messages: list[JsonObject]) -> str:
+        """Without the audit, for a request that has already been sent to an engine."""
+        return self._render(request, Conversation(messages, self.prober.traits, self.prober.place)).text
 
     def notes(self, rendering: Rendering) -> list[str]:
         conversation, verdict = rendering.conversation, self._verdict(rendering)
@@ -166,11 +170,12 @@ class Renderer:
             if len(settings) < len(kwargs):
                 notes.append("chat_template_kwargs: the chat template does not read all of these.")
         if effort := request.reasoning_effort:
+            turns_off = effort == "none" and "enable_thinking" in self._reads
+            if turns_off:
+                settings.setdefault("enable_thinking", False)
             if "reasoning_effort" in self._reads:
                 settings["reasoning_effort"] = effort
-            elif effort == "none" and "enable_thinking" in self._reads:
-                settings.setdefault("enable_thinking", False)
-            else:
+            elif not turns_off:
                 notes.append("reasoning_effort: the chat template does not read it.")
         settings["add_generation_prompt"] = not request.continue_final_message and (
             request.add_generation_prompt is not False
@@ -218,8 +223,10 @@ class Renderer:
         self._verdicts.put(key, verdict, _BYTES_PER_ENTRY * entries + len(repr(key)))
         return verdict
 
-    def _blamed(self, error: TemplateError, conversation: Conversation) -> RequestError:
-        """A template's own error names no field. Arguments that are not an object are a common cause."""
+    def _blamed(self, error: TemplateError, conversation: Conversation, request: ChatFields) -> RequestError:
+        """A template's own error names no field. These are the common causes."""
+        if request.reasoning_effort and "effort" in error.message.lower():
+            return TemplateError(error.message.removeprefix("messages: "), "reasoning_effort", error.code)
         for index, message in enumerate(conversation.messages):
             for position, call in enumerate(message.get("tool_calls", ())):
                 if self.prober.traits.arguments == "object" and type(call["function"]["arguments"]) is not dict:

@@ -27,7 +27,7 @@ class ChatTemplates:
         self._special_tokens = special_tokens
         self._options = options
         self._trust_requests = trust_requests
-        self._candidates = possible_controls(tokenizer, special_tokens.values())
+        self.candidates = possible_controls(tokenizer, special_tokens.values())
         self.named = {name: self._renderer(text) for name, text in texts.items()}
         special = {text for text, token in tokenizer.added.items() if token.special or text in special_tokens.values()}
         self.controls = self._controls(special.union(*(renderer.markup for renderer in self.named.values())))
@@ -37,10 +37,10 @@ class ChatTemplates:
         self._from_request = lru_cache(maxsize=_REQUEST_TEMPLATES_KEPT)(self._compile_from_request)
 
     def _renderer(self, text: str) -> Renderer:
-        return Renderer(text, self._tokenizer, self._special_tokens, self._candidates, self._options)
+        return Renderer(text, self._tokenizer, self._special_tokens, self.candidates, self._options)
 
     def _controls(self, tokens: set[str]) -> ControlTokens:
-        return ControlTokens({token: self._candidates.ids[token] for token in tokens}, self._tokenizer.vocab_size)
+        return ControlTokens({token: self.candidates.ids[token] for token in tokens}, self._tokenizer.vocab_size)
 
     def _compile_from_request(self, text: str) -> Renderer:
         try:

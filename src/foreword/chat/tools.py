@@ -14,10 +14,10 @@ SHORT_ID_LENGTH = 9
 _decode = msgspec.json.Decoder().decode
 
 
-def fit_tools(tools: list[JsonObject], traits: Traits) -> list[JsonObject]:
+def check_tools(tools: list[JsonObject]) -> None:
     for index, tool in enumerate(tools):
         function = tool.get("function")
-        if tool.get("type", "function") != "function":
+        if tool.get("type") not in ("function", None):
             raise RequestError("only tools of type 'function' are supported.", f"tools[{index}].type")
         if type(function) is not dict:
             raise RequestError('a tool is {"type": "function", "function": {"name": ...}}.', f"tools[{index}].function")
@@ -27,19 +27,23 @@ def fit_tools(tools: list[JsonObject], traits: Traits) -> list[JsonObject]:
             raise RequestError("it must be a JSON Schema object.", f"tools[{index}].function.parameters")
         if type(function.get("description") or "") is not str:
             raise RequestError("it must be a string.", f"tools[{index}].function.description")
+
+
+def fit_tools(tools: list[JsonObject], traits: Traits) -> list[JsonObject]:
+    check_tools(tools)
     if not traits.tool_defaults:
         return tools
-    return [{**tool, "function": _with_defaults(tool["function"], traits.tool_defaults)} for tool in tools]
+    return [_with_defaults(tool, traits.tool_defaults) for tool in tools]
 
 
-def _with_defaults(value: JsonObject, defaults: JsonObject) -> JsonObject:
-    filled = dict(value)
-    for key, default in defaults.items():
-        if filled.get(key) is None:
-            filled[key] = default
-        elif type(default) is dict and type(filled[key]) is dict:
-            filled[key] = _with_defaults(filled[key], default)
-    return filled
+def _with_defaults(tool: JsonObject, defaults: JsonObject) -> JsonObject:
+    function = dict(tool["function"])
+    for key in ("description", "parameters"):
+        if key in defaults and function.get(key) is None:
+            function[key] = defaults[key]
+    if "properties" in defaults and (parameters := function.get("parameters")) is not None:
+        function["parameters"] = {**parameters, "properties": parameters.get("properties") or {}}
+    return {**tool, "function": function, **({"type": "function"} if "type" in defaults else {})}
 
 
 def short_id(call_id: str) -> str:
@@ -60,6 +64,8 @@ def fit_call(call: Any, traits: Traits, message: int, position: int) -> tuple[Js
     arguments = sent if type(sent) is str and traits.arguments != "object" else _converted(sent, traits)
     if arguments is not sent:
         call = {**call, "function": {**function, "arguments": arguments}}
+    if traits.calls_need_type and call.get("type") is None:
+        call = {**call, "type": "function"}
     if traits.short_call_ids:
         call = {**call, "id": short_id(call.get("id") or f"{message}.{position}")}
     if type(arguments) is dict:

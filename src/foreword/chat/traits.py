@@ -42,6 +42,7 @@ class Traits:
     developer_later: bool = True
     arguments: Literal["object", "string", "either"] = "object"
     short_call_ids: bool = False
+    calls_need_type: bool = False
     results_need_name: bool = False
     reasoning_key: str | None = None
     """Where the template reads reasoning, if not under the names that transformers fills."""

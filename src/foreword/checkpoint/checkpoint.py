@@ -96,6 +96,11 @@ class Checkpoint:
         return min(length, of_tokenizer) if of_tokenizer and "type_vocab_size" in config else length
 
     @property
+    def vocab_size(self) -> int:
+        """The model's, which may be padded past the tokenizer's; 0 if unknown."""
+        return _length(self.text_config.get("vocab_size")) or 0
+
+    @property
     def sampling_defaults(self) -> dict[str, float | int]:
         found: dict[str, Any] = {name: self.generation_config.get(key) for key, name in _SAMPLING_KEYS.items()}
         return {name: value for name, value in found.items() if type(value) in (int, float)}
@@ -138,7 +143,7 @@ def _templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]
     if files:
         return {name: read_text(path) for name, path in files.items()}
     found = read_object(folder / "chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
-    if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
+    if isinstance(found, list) and all(isinstance(it, dict) and isinstance(it.get("name"), str) for it in found):
         found = {entry.get("name"): entry.get("template") for entry in found}
     templates = found if isinstance(found, dict) else {"default": found} if found else {}
     if not all(isinstance(text, str) for pair in templates.items() for text in pair):

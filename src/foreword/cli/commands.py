@@ -51,7 +51,7 @@ def render(
 
     REQUEST is a chat request as JSON, a JSON list of messages, or one user message as text.
     """
-    body = reading.chat_request(reading.read_input(request, file), system, is_argument=request not in (None, "-"))
+    body = reading.chat_request(reading.read_input(request, file), system, file, is_argument=request not in (None, "-"))
     front = _load(model, load_options)
     prompt = front.chat(body)
     count = len(prompt.token_ids)

@@ -69,6 +69,8 @@ def print_info(info: Mapping[str, Any]) -> None:
     ids = info["special_token_ids"]
     tokens = {name: f"{token} ({ids.get(name, 'no id')})" for name, token in info["special_tokens"].items()}
     shown = {name: value for name, value in {**info, "special_tokens": tokens}.items() if name != "special_token_ids"}
+    if not info["replies"]["call_format"]:
+        shown["replies"] = {**info["replies"], "call_format": "none fits the template; name one with --call-format"}
     click.echo("\n".join(_info_lines(shown, "")))
 
 
@@ -82,4 +84,6 @@ def _info_lines(values: Mapping[str, Any], indent: str) -> Iterator[str]:
             yield label + (visible("yes", fg="green") if value else visible("no", fg="red"))
         else:
             text = ", ".join(map(str, value)) if isinstance(value, (list, dict)) else str(value)
-            yield label + (visible("none", dim=True) if value is None or not text else visible(text))
+            yield label + (
+                visible("none", dim=True) if value is None or not text else visible(text.replace("\n", r"\n"))
+            )

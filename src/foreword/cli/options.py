@@ -39,6 +39,12 @@ _LOAD_OPTIONS: dict[str, dict[str, Any]] = {
         "help": "Give the template content as strings or as lists of parts.",
     },
     "default_chat_template_kwargs": {"type": _json_object, "metavar": "JSON", "help": "Variables for the template."},
+    "call_format": {"metavar": "NAME", "help": "How the model writes calls, instead of what its template shows."},
+    "constraint_format": {
+        "type": click.Choice(["auto", "json_schema", "structural_tag", "llguidance"]),
+        "default": "auto",
+        "help": "The form in which constraints go to an engine.",
+    },
     "trust_request_chat_template": _flag("Let a request bring its own template."),
     "allow_control_tokens": _flag("Let a chat's text spell control tokens."),
     "allow_dropped_content": _flag("Let the template drop messages, tools and media."),

@@ -27,13 +27,15 @@ def read_input(argument: str | None, file: Path | None, *, keep_newlines: bool =
         raise RequestError(f"Cannot read {name}: {error.strerror}.") from None
 
 
-def chat_request(text: str, system: str | None, *, is_argument: bool) -> str | dict[str, Any]:
+def chat_request(text: str, system: str | None, file: Path | None, *, is_argument: bool) -> str | dict[str, Any]:
     if re.match(r"\s*(\{|\[\s*[{\]])", text):
         if system is not None:
             raise RequestError("it goes with plain text. In JSON, add a system message.", "--system")
         return text if text.lstrip().startswith("{") else f'{{"messages":{text}}}'
     if not text.strip():
         raise RequestError("The input is empty. Give a chat request or a message.")
+    if (file and file.suffix.lower() == ".json") or re.match(r'\s*(```|//|#).*\n\s*\{\s*"', text):
+        raise RequestError("The request must start with { or [. Remove what stands before the JSON.")
     if is_argument and re.fullmatch(r"\S+\.json", text):
         raise RequestError(f"To read the request from {text}, write --file {text}.")
     first = [] if system is None else [{"role": "system", "content": system}]

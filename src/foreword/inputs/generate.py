@@ -6,7 +6,9 @@ from typing import Any
 
 from msgspec import UNSET
 
+from foreword.constraints.constraint import ConstraintFormat
 from foreword.errors import RequestError
+from foreword.formats.tools import tool_choice
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import sampling_params
 from foreword.protocol.requests import ChatRequest, CompletionRequest, JsonObject, PromptRequest
@@ -18,7 +20,12 @@ def new_request_id() -> str:
 
 
 def generate_request(
-    prompt: Prompt, request_id: str, defaults: Mapping[str, float], context: int | None, vocab_size: int
+    prompt: Prompt,
+    request_id: str,
+    defaults: Mapping[str, float],
+    context: int | None,
+    vocab_size: int,
+    form: ConstraintFormat,
 ) -> GenerateRequest:
     request = prompt.request
     _refuse_unsupported(request)
@@ -38,6 +45,11 @@ def generate_request(
         kv_transfer_params=request.kv_transfer_params,
         ec_transfer_params=request.ec_transfer_params,
     )
+    if prompt.constraint:
+        outputs, covers_reasoning = prompt.constraint.for_engine(form)
+        if outputs:
+            result.sampling_params["structured_outputs"] = outputs
+            result.reasoning_ended = covers_reasoning or None  # true has vLLM apply it from the first token
     if isinstance(request, ChatRequest):
         result.parse_context = context_of_reply = _parse_context(request)
         if context_of_reply.tool_choice != "none":
@@ -58,9 +70,12 @@ def _parse_context(request: ChatRequest) -> ParseContext:
     }
     if request.reasoning_effort:
         kwargs["reasoning_effort"] = request.reasoning_effort
+    choice: Any = request.tool_choice or ("auto" if request.tools else "none")
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        choice = tool_choice(request).mode  # vLLM knows no other form
     return ParseContext(
         request.tools,
-        request.tool_choice or ("auto" if request.tools else "none"),
+        choice,
         request.parallel_tool_calls is not False,
         request.include_reasoning is not False,
         kwargs,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Raw
 
+from foreword.constraints.constraint import Constraint
 from foreword.protocol.requests import JsonObject, PromptRequest
 from foreword.tokenizer import Encoded, TokenIds
 
@@ -21,6 +22,8 @@ class Prompt:
     note_sources: tuple[Callable[[], Iterable[str]], ...] = field(default=(), repr=False)
     media_parts: tuple[JsonObject, ...] = field(default=(), repr=False)
     """The chat's images, audio and video, in order. Each has one placeholder in the ids, which the engine expands."""
+    constraint: Constraint | None = field(default=None, repr=False)
+    """What the reply must look like, or None if it is free."""
     encoded: Encoded | None = field(default=None, repr=False)
 
     @property

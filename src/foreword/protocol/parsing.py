@@ -3,7 +3,7 @@
 import re
 from codecs import BOM_UTF8
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,7 +16,7 @@ RawRequest = Mapping[str, Any] | bytes | bytearray | memoryview | str
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_decoder = cache(msgspec.json.Decoder)
+_decoder = cache(partial(msgspec.json.Decoder, strict=False))  # as lax as vLLM: 20.0 and "20" are integers
 
 
 def parse_request(request: RawRequest | R, kind: type[R]) -> R:
@@ -28,7 +28,7 @@ def parse_request(request: RawRequest | R, kind: type[R]) -> R:
             return parsed
         if isinstance(request, kind):
             return request
-        return msgspec.convert(plain_values(request), kind, str_keys=True)
+        return msgspec.convert(plain_values(request), kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise _field_error(str(error)) from None
     except (msgspec.DecodeError, UnicodeError) as error:

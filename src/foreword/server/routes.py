@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foreword.frontend import Frontend
+from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, JsonObject, TokenizeRequest
 from foreword.protocol.responses import DetokenizeResponse, GenerateRequest, ModelList, TokenizeResponse
 
@@ -38,6 +39,18 @@ POSTS = {
     "/v1/chat/completions/render": Post("Render a chat request", ChatRequest, GenerateRequest, _render_chat),
     "/v1/completions/render": Post(
         "Render a completion request", CompletionRequest, list[GenerateRequest], _render_completion
+    ),
+    "/v1/chat/completions/derender": Post(
+        "Turn generated token ids into a chat response, or into a chunk of one",
+        DerenderChatRequest,
+        JsonObject,
+        lambda front, request, _: front.derender_chat(request),
+    ),
+    "/v1/completions/derender": Post(
+        "Turn generated token ids into a completion response, or into a chunk of one",
+        DerenderCompletionRequest,
+        JsonObject,
+        lambda front, request, _: front.derender_completion(request),
     ),
     "/tokenize": Post(
         "Count the tokens of a prompt or a chat",

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from itertools import repeat
 from typing import NamedTuple
 
@@ -21,7 +21,9 @@ class Occurrence(NamedTuple):
 
 
 class ControlTokens:
-    def __init__(self, ids: Mapping[str, int], vocab_size: int) -> None:
+    def __init__(self, ids: Mapping[str, int], vocab_size: int, conditional: Set[str] = frozenset()) -> None:
+        """`conditional` has the tokens that a text may spell without getting their id."""
+        self._conditional = conditional
         self.ids = dict(ids)
         self.tokens = frozenset(ids)
         # Vocabularies have thousands of these: one pattern of them all would be slow to build and to run.
@@ -59,8 +61,9 @@ class ControlTokens:
         return self.ids[token] + _UNIT
 
     def weigh_text(self, text: str) -> int:
-        """Tokens that stripping white space could break are left out."""
-        return sum(self.weight(token) for _, _, token in self.find(text) if token == token.strip())
+        """A lower bound: tokens that may not get their id, or that stripping white space could break, are left out."""
+        found = (token for _, _, token in self.find(text))
+        return sum(self.weight(token) for token in found if token == token.strip() and token not in self._conditional)
 
     def weigh_ids(self, ids: NDArray[np.uint32]) -> int:
         inside = ids >= self._first if self._are_last else ids - self._first <= self._extent

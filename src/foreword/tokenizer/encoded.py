@@ -85,7 +85,5 @@ def _joints(tokenizer: Tokenizer, controls: ControlTokens) -> dict[int, str]:
         token.id: text
         for text, token in tokenizer.added.items()
         if text in controls.tokens and text[0] not in inner and text not in extended and not text[0].isspace()
-        if token.id != tokenizer.unknown_id
-        and not token.single_word
-        and not (token.normalized and tokenizer.normalizes)
+        if token.id != tokenizer.unknown_id and text not in tokenizer.conditional
     }

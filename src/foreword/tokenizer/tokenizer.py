@@ -71,6 +71,10 @@ class Tokenizer:
             for token in spec.added_tokens
             if token.content
         }
+        self.conditional = {
+            text for text, token in self.added.items() if token.single_word or (token.normalized and self.normalizes)
+        }
+        """The added tokens that match only among certain neighbours."""
         self._flagged = frozenset(token.content for token in self.added.values() if token.special)
         size = self._fast.vocab_size if self._fast else self._reference.get_vocab_size()
         self.vocab_size: int = max([size, *(token.id + 1 for token in self.added.values())])

@@ -1,0 +1,173 @@
+"""Joins a model's templates to its replies: the format that each implies, constraints in it, and derendering."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import msgspec
+
+from foreword.chat.renderer import Renderer
+from foreword.chat.templates import ChatTemplates
+from foreword.chat.tools import check_tools
+from foreword.checkpoint import Checkpoint
+from foreword.constraints.constraint import Constraint
+from foreword.constraints.demands import read_demands
+from foreword.errors import RequestError
+from foreword.formats.response_template import from_response_template
+from foreword.formats.start import ReplyStart, reply_start
+from foreword.formats.syntax import ReplyFormat
+from foreword.inputs.prompt import Prompt
+from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest, DerenderRequest, Generated
+from foreword.protocol.requests import ChatFields, ChatRequest, CompletionRequest, Count, JsonObject, PromptRequest
+from foreword.reply import derender
+from foreword.reply.choices import ChoiceWriter, Echo, echo_of
+from foreword.reply.choose import Evidence, choose_format
+from foreword.reply.pieces import Pieces
+from foreword.reply.replies import HOLD, Replies
+from foreword.reply.reply import Reply
+from foreword.tokenizer import ControlTokens, Tokenizer
+
+_PLAIN, _FRESH = ReplyFormat(), ReplyStart()
+_ANY_QUESTION = ChatRequest(messages=[{"role": "user", "content": "?"}])
+_PROMPT_END = 64  # tokens
+
+
+class Answers:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        templates: ChatTemplates,
+        eos_ids: Sequence[int],
+        wanted: ReplyFormat | None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._templates = templates
+        self._wanted = wanted
+        self._shipped = from_response_template(checkpoint.tokenizer_config.get("response_template"))
+        self._eos_ids = frozenset(eos_ids)
+        self.pieces = Pieces(tokenizer, max(tokenizer.vocab_size, checkpoint.vocab_size))
+        self._replies = Replies(self.pieces, self._eos_ids, templates.candidates.ids)
+        self._format_of = lru_cache(maxsize=16)(self._choose)
+
+    def _choose(self, renderer: Renderer) -> ReplyFormat:
+        ends = {token for token in self._tokenizer.token_strings(list(self._eos_ids)) if token}
+        source = renderer.template.source.text
+        evidence = Evidence(renderer.prober.render, source, self._tokenizer.added.keys(), ends, self._shipped)
+        return choose_format(evidence, self._wanted)
+
+    def format(self, request: PromptRequest) -> ReplyFormat:
+        if not isinstance(request, ChatFields):
+            return _PLAIN
+        return self._format_of(self._templates.choose(request)) if self._templates.named else self._wanted or _PLAIN
+
+    def describe(self) -> JsonObject:
+        named = self._templates.named
+        format = self.format(
+            ChatFields(
+                tools=[], chat_template=None if named.keys() & {"default", "tool_use"} else next(iter(named), None)
+            )
+        )
+        syntax, thinking = format.calls[0] if format.calls else None, format.thinking
+        return {
+            "call_format": format.name if syntax else None,
+            "call": syntax and f"{syntax.opener}{syntax.head}{syntax.parameter or '...'}{syntax.tail}{syntax.closer}",
+            "reasoning_markers": [thinking.opener, thinking.closer] if thinking else None,
+        }
+
+    def _start(self, request: PromptRequest, prompt: str | None) -> ReplyStart:
+        if not isinstance(request, ChatFields):
+            return _FRESH
+        return reply_start(self.format(request), prompt or "", bool(request.continue_final_message))
+
+    @cached_property
+    def _unspellable(self) -> ControlTokens:
+        """The tokens that llguidance takes only by id: the special ones, and added ones in angle brackets."""
+        added = self._tokenizer.added.items()
+        ids = {text: token.id for text, token in added if token.special or (text[0], text[-1]) == ("<", ">")}
+        return ControlTokens(ids, self._tokenizer.vocab_size)
+
+    def constraint(self, prompt: Prompt) -> Constraint | None:
+        request = prompt.request
+        demands = read_demands(request)
+        if demands is None:
+            return None
+        format = self.format(request)
+        if demands.mode == "auto" and not format.calls:
+            if demands.native is None:
+                return None  # no call can be told from text, so there is nothing to hold to a schema
+            demands = demands.without_tools()
+        return Constraint(demands, format, self._start(request, prompt.text), self._unspellable)
+
+    def reply(self, request: PromptRequest, prompt: Callable[[], str | None], state: str | None, hold: int) -> Reply:
+        """`prompt` gives the prompt's text, which is not needed to resume from a state."""
+        start = self._start(request, prompt()) if state is None else _FRESH
+        return self._replies.open(request, self.format(request), start, state, hold)
+
+    def derender_chat(self, request: DerenderChatRequest) -> JsonObject:
+        chat = request.chat_request or _ANY_QUESTION
+        check_tools(chat.tools or [])
+        generated = _generated(request, request.generate_response, "generate_response")
+        ids = request.prompt_token_ids or generated.prompt_token_ids
+
+        @lru_cache
+        def prompt() -> str:
+            if ids:
+                end = ids if chat.continue_final_message else ids[-_PROMPT_END:]
+                return b"".join(map(self.pieces.bytes_of, end)).decode(errors="replace")
+            return self._templates.choose(chat).text_only(chat, chat.messages) if self._templates.named else ""
+
+        writer = ChoiceWriter(chat, self.pieces)
+        count = len(ids or ()) if request.prompt_tokens is None else request.prompt_tokens
+        open = partial(self.reply, chat, prompt, hold=HOLD)
+        if request.stream:
+            source = derender.Source(generated, count, open, writer.delta)
+            return derender.stream_chunk("chat.completion.chunk", request.model, source, request.stream_state)
+        source = derender.Source(generated, count, open, lambda index, events, _: writer.message(index, events))
+        return derender.whole_response("chat.completion", request.model, [source])
+
+    def derender_completion(
+        self, request: DerenderCompletionRequest, prompts: Callable[[Any], list[Prompt]]
+    ) -> JsonObject:
+        """`prompts` encodes a completion request, which `echo` needs if the prompt's ids are not given."""
+        completion = request.completion_request or CompletionRequest()
+        responses = _generated(request, request.generate_responses or None, "generate_responses")
+        counts: Any = request.prompt_tokens
+        sent: Any = request.prompt_token_ids
+        if request.stream:
+            responses, counts, sent = [responses], [counts], [sent]
+        counts = _for_each(counts, list[Count | None], len(responses), "prompt_tokens")
+        sent = _for_each(sent, list[list[Count] | None], len(responses), "prompt_token_ids")
+        encoded = prompts(completion) if completion.echo and completion.prompt else []
+        writer = ChoiceWriter(completion, self.pieces)
+        open = partial(self.reply, completion, str, hold=HOLD)
+        sources = []
+        for position, (generated, count, ids) in enumerate(zip(responses, counts, sent, strict=True)):
+            own = encoded[position] if len(encoded) == len(responses) else None
+            ids = ids or generated.prompt_token_ids or (own and own.token_ids.tolist()) or []
+            echo = Echo()
+            if completion.echo:
+                if not ids:
+                    raise RequestError("echo needs the prompt. Send its ids.", "prompt_token_ids")
+                echo = echo_of(ids, derender.prompt_logprobs(generated, ids), self.pieces, own.text if own else None)
+            sources.append(derender.Source(generated, count or len(ids), open, partial(writer.completion, echo)))
+        if request.stream:
+            return derender.stream_chunk("text_completion", request.model, sources[0], request.stream_state)
+        return derender.whole_response("text_completion", request.model, sources)
+
+
+def _generated(request: DerenderRequest, whole: Generated | list[Generated] | None, param: str) -> Any:
+    found, param = (request.generate_chunk, "generate_chunk") if request.stream else (whole, param)
+    if found is None:
+        raise RequestError("this field is required.", param)
+    return found
+
+
+def _for_each(values: Any, kind: Any, count: int, param: str) -> Any:
+    try:
+        values = msgspec.convert(values or [None] * count, kind)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"{error}.", param) from None
+    if len(values) != count:
+        raise RequestError(f"it needs one entry for each of the {count} responses.", param)
+    return values

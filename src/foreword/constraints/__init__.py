@@ -1,0 +1,1 @@
+"""What a reply must look like, in the forms that engines take."""

@@ -1,0 +1,112 @@
+"""Reads what a request demands of the reply, and refuses what is invalid or impossible."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from foreword.constraints.constraint import Demands
+from foreword.constraints.grammar import Foreign, Json, Node, Regex, one_of
+from foreword.constraints.schema import Schema, is_regex
+from foreword.errors import RequestError
+from foreword.formats.tools import tool_choice
+from foreword.protocol.requests import ChatFields, JsonObject, PromptRequest
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_MODIFIERS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
+
+
+def read_demands(request: PromptRequest) -> Demands | None:
+    """None if the reply is free."""
+    notes: list[str] = []
+    answer, native = _answer(request, notes) if request.response_format or request.structured_outputs else (None, None)
+    if not isinstance(request, ChatFields) or not (request.tools or request.tool_choice):
+        return Demands(answer=answer, native=native, notes=tuple(notes)) if native else None
+    parallel = request.parallel_tool_calls is not False
+    functions = [tool["function"] for tool in request.tools or ()]
+    is_strict = True in [function.get("strict") for function in functions]
+    if request.tool_choice in (None, "auto") and parallel and not is_strict and not native:
+        return None
+    choice = tool_choice(request)
+    is_forced = choice.mode in ("required", "named")
+    if choice.mode != "none" and native and "structural_tag" in native:
+        raise RequestError("a structural tag cannot be joined with calls. Set tool_choice to 'none'.", "tool_choice")
+    tools = {}
+    for index, function in enumerate(functions):
+        if function["name"] in tools:
+            raise RequestError("two tools have this name. Rename one.", f"tools[{index}].function.name")
+        if function["name"] in choice.schemas:
+            is_enforced = is_forced or function.get("strict") is True
+            parameters = (function.get("parameters") or _NO_PARAMETERS) if is_enforced else {}
+            tools[function["name"]] = _parameters(parameters, f"tools[{index}].function.parameters")
+            notes += _strict_notes(tools[function["name"]]) if function.get("strict") is True else ()
+    if is_forced and native:
+        notes.append("response_format: it has no effect, since the reply must be a call.")
+    if not tools and not native:
+        return None
+    return Demands(tools, choice.mode, parallel and choice.mode != "named", answer, native, tuple(notes))
+
+
+def _parameters(value: Any, param: str) -> Schema:
+    schema = Schema(value, param)
+    if value.get("type", "object") != "object":
+        raise RequestError("a tool's parameters must be of type 'object'.", f"{param}.type")
+    return schema
+
+
+def _strict_notes(schema: Schema) -> list[str]:
+    return [f"{path}: enforced as written, so with optional or extra keys." for path in schema.strict_gaps()]
+
+
+def _answer(request: PromptRequest, notes: list[str]) -> tuple[Node | None, JsonObject | None]:
+    wanted = request.response_format or {"type": "text"}
+    options = request.structured_outputs or {}
+    given = {key: options[key] for key in _KINDS if options.get(key) not in (None, False)}
+    modifiers = {key: options[key] for key in _MODIFIERS if options.get(key)}
+    if len(given) + (wanted.get("type") != "text") > 1:
+        raise RequestError("give one constraint only, here or in response_format.", "structured_outputs")
+    param = f"structured_outputs.{next(iter(given), '')}"
+    is_strict = False
+    match wanted:
+        case {"type": "json_object"}:
+            given = {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": schema} as described} if schema is not None:
+            given, param, is_strict = {"json": schema}, "response_format.json_schema.schema", described.get("strict")
+        case {"type": "json_schema"}:
+            raise RequestError("this field is required.", "response_format.json_schema.schema")
+        case {"type": "structural_tag"}:
+            given, param = {"structural_tag": json.dumps(wanted)}, "response_format"
+        case _ if wanted.get("type") != "text":
+            raise RequestError("it must be 'text', 'json_object' or 'json_schema'.", "response_format.type")
+    if not given:
+        return None, None
+    ((kind, value),) = given.items()
+    if kind == "json":
+        schema = Schema(_decoded(value, param) if isinstance(value, str) else value, param)
+        notes += _strict_notes(schema) if is_strict else ()
+        return Json(schema.standalone(schema.root)), {"json": schema.plain(), **modifiers}
+    return _other_answer(kind, value, param), given | modifiers
+
+
+def _other_answer(kind: str, value: Any, param: str) -> Node | None:
+    match kind, value:
+        case "json_object", True:
+            return Json({"type": "object"})
+        case "regex", str() if value and is_regex(value):
+            return Regex(value)
+        case "choice", [_, *_] if all(isinstance(option, str) for option in value):
+            return one_of(*value)
+        case "grammar", str() if ":" in value:
+            return Foreign(value)
+        case "structural_tag", str() if isinstance(_decoded(value, param), dict):
+            return None
+    expected = {"json_object": "true", "regex": "a regular expression", "choice": "a list of strings"}
+    raise RequestError(f"it must be {expected.get(kind, 'a valid ' + kind.replace('_', ' '))}.", param)
+
+
+def _decoded(text: str, param: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        raise RequestError("it is not valid JSON.", param) from None

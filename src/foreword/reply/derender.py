@@ -1,0 +1,88 @@
+"""Builds OpenAI responses and chunks from what an engine generated, as vLLM's derender routes do."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from foreword.errors import RequestError
+from foreword.protocol.replies import Generated, GeneratedChoice, StreamState, TokenLogprob
+from foreword.protocol.requests import JsonObject
+from foreword.reply.events import Event
+from foreword.reply.reply import Reply
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """One prompt's generation, and how to read it."""
+
+    generated: Generated
+    prompt_tokens: int
+    open: Callable[[str | None], Reply]
+    """Starts a reply, or resumes one from its state."""
+    write: Callable[[int, list[Event], bool], JsonObject]
+    """Takes a choice's index, its events, and whether they are its first."""
+
+
+def envelope(kind: str, request_id: str, model: str | None, choices: list[JsonObject]) -> JsonObject:
+    return {"id": request_id, "object": kind, "created": int(time.time()), "model": model, "choices": choices}
+
+
+def usage(prompt_tokens: int, completion_tokens: int) -> JsonObject:
+    total = prompt_tokens + completion_tokens
+    return {"prompt_tokens": prompt_tokens, "total_tokens": total, "completion_tokens": completion_tokens}
+
+
+def _read(reply: Reply, choice: GeneratedChoice, finish_reason: str | None) -> list[Event]:
+    events = reply.feed(choice.token_ids or [], choice.logprobs.content if choice.logprobs else None)
+    return events + reply.finish(finish_reason, choice.stop_reason) if finish_reason else events
+
+
+def whole_response(kind: str, model: str | None, sources: Sequence[Source]) -> JsonObject:
+    choices: list[JsonObject] = []
+    generated = 0
+    for source in sources:
+        first = len(choices)
+        for choice in source.generated.choices:
+            events = _read(source.open(None), choice, choice.finish_reason or "stop")
+            choices.append(source.write(first + choice.index, events, True))
+            generated += len(choice.token_ids or ())
+    head = sources[0].generated
+    return {
+        **envelope(kind, head.request_id, model, choices),
+        "usage": _usage(head, sum(source.prompt_tokens for source in sources), generated),
+        "kv_transfer_params": head.kv_transfer_params,
+        "ec_transfer_params": head.ec_transfer_params,
+    }
+
+
+def stream_chunk(kind: str, model: str | None, source: Source, state: StreamState | None) -> JsonObject:
+    states = dict(state.choices) if state else {}
+    generated, choices = source.generated, []
+    for choice in generated.choices:
+        saved = states.get(choice.index)
+        reply = source.open(saved)
+        if not reply.is_finished:  # the engine may run on past a stop that only we saw
+            choices.append(source.write(choice.index, _read(reply, choice, choice.finish_reason), saved is None))
+            states[choice.index] = reply.state()
+    chunk = envelope(kind, generated.request_id, model, choices)
+    chunk["usage"] = None
+    if generated.usage:
+        counts = (generated.usage.get("prompt_tokens") or 0, generated.usage.get("completion_tokens") or 0)
+        if not all(type(count) is int for count in counts):
+            raise RequestError("its counts must be integers.", "generate_chunk.usage")
+        chunk["usage"] = _usage(generated, source.prompt_tokens or counts[0], counts[1])
+    return {"chunk": chunk, "stream_state": StreamState(states)}
+
+
+def _usage(generated: Generated, prompt_tokens: int, completion_tokens: int) -> JsonObject:
+    details = (generated.usage or {}).get("prompt_tokens_details")
+    return usage(prompt_tokens, completion_tokens) | ({"prompt_tokens_details": details} if details else {})
+
+
+def prompt_logprobs(generated: Generated, ids: Sequence[int]) -> list[TokenLogprob | None]:
+    entries: list[TokenLogprob | None] = []
+    for token_id, position in zip(ids, generated.prompt_logprobs or (), strict=False):
+        found = [TokenLogprob(id, it.logprob, it.rank) for id, it in (position or {}).items()]
+        own = next((it for it in found if it.token_id == token_id), None)
+        entries.append(own and TokenLogprob(token_id, own.logprob, own.rank, list(found)))
+    return entries

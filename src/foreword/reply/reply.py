@@ -1,0 +1,217 @@
+"""One reply, read incrementally: detokenize, apply the stops, parse."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from foreword.errors import RequestError
+from foreword.protocol.replies import TokenLogprob
+from foreword.reply.events import Event, Finish, Tokens
+from foreword.reply.parser import Parser, ParserState
+from foreword.reply.pieces import Pieces, whole_characters
+from foreword.reply.rules import Rules
+
+
+@dataclass(slots=True)
+class ReplySettings:
+    """What the model and the request decide."""
+
+    pieces: Pieces
+    rules: Rules
+    schemas: Mapping[str, Any]
+    named_tool: str
+    hold: int
+    stop_strings: Sequence[str]
+    stop_ids: Set[int]
+    requested_stop_ids: Sequence[int]
+    min_tokens: int
+    keeps_stop: bool
+    skips_special: bool
+    gives_ids: bool
+
+
+class _Waiting(Struct, array_like=True):
+    """A token that is held back, as it may be part of a stop string or of a character."""
+
+    id: int
+    text: str
+    mark: str
+    logprob: TokenLogprob | None
+
+
+class ReplyState(Struct, omit_defaults=True):
+    parser: ParserState = field(default_factory=ParserState)
+    starts_text: bool = False
+    partial: list[int] = []
+    """The bytes of a character that has only begun."""
+    waiting: list[_Waiting] = []
+    count: int = 0
+    offset: int = 0
+    finish: Finish | None = None
+
+
+class Reply:
+    """Feed it token ids as they come, then call `finish`. Both give events, and neither does I/O."""
+
+    def __init__(self, settings: ReplySettings, state: ReplyState) -> None:
+        self._settings = settings
+        self._state = state
+        self._parser = Parser(state.parser, settings.rules, settings.schemas, settings.named_tool, settings.hold)
+        self._ordinary = settings.pieces.ordinary
+        self._stop_ids = settings.stop_ids
+        stops = settings.stop_strings
+        self._stop = re.compile("|".join(map(re.escape, sorted(stops, key=len)))) if stops else None
+        self._stop_starts = frozenset(stop[0] for stop in stops)
+        self.token_ids: list[int] = []
+        """The ids read by this object, without any past a stop."""
+
+    @property
+    def is_finished(self) -> bool:
+        """True once a stop has matched, when the engine can be told to stop too."""
+        return self._state.finish is not None
+
+    @property
+    def token_count(self) -> int:
+        return self._state.count
+
+    def feed(self, token_ids: Iterable[int], logprobs: Sequence[TokenLogprob] | None = None) -> list[Event]:
+        ids: list[int] = token_ids if type(token_ids) is list else list(map(int, token_ids))
+        state, events = self._state, []  # type: ReplyState, list[Event]
+        if logprobs is not None and len(logprobs) != len(ids):
+            raise RequestError(f"there are {len(logprobs)} of them for {len(ids)} token ids.", "logprobs")
+        if state.finish or not ids:
+            return events
+        if len(ids) == 1 and logprobs is None and not (state.waiting or state.starts_text or self._settings.gives_ids):
+            # The usual step: one token of whole characters, which cannot begin a stop.
+            text = self._ordinary.get(ids[0])
+            if text and ids[0] not in self._stop_ids and (not self._stop or self._stop_starts.isdisjoint(text)):
+                state.count += 1
+                state.offset += len(text)
+                self.token_ids += ids
+                self._parser.feed(text, events)
+                return events
+        ready: list[_Waiting] = []
+        finish = None
+        for position, token_id in enumerate(ids):
+            if finish := self._take(token_id, logprobs[position] if logprobs else None, ready):
+                break
+        self._release(ready, events, finish)
+        return events
+
+    def finish(self, reason: str = "stop", stop_reason: str | int | None = None) -> list[Event]:
+        """End the reply, for the engine's reason. After a stop has matched, there is nothing more."""
+        events: list[Event] = []
+        if not self._state.finish:
+            self._release(self._flush(), events, Finish(reason, stop_reason))
+        return events
+
+    def _take(self, token_id: int, logprob: TokenLogprob | None, ready: list[_Waiting]) -> Finish | None:
+        state, settings = self._state, self._settings
+        data, mark = settings.pieces.bytes_of(token_id), settings.rules.marks.of_id.get(token_id, "")
+        state.count += 1
+        may_stop = state.count > settings.min_tokens
+        if token_id in self._stop_ids and may_stop:
+            is_shown = settings.keeps_stop and not (settings.skips_special and token_id in settings.pieces.special)
+            text = data.decode(errors="replace") if is_shown else ""
+            ready += [*self._flush(), _Waiting(token_id, text, mark, logprob)]
+            return Finish("stop", token_id if token_id in settings.requested_stop_ids else None)
+        if settings.skips_special and not mark and token_id in settings.pieces.special:
+            data = b""
+        elif state.starts_text:
+            data = data[1:] if settings.pieces.loses_first_space(token_id) else data
+            state.starts_text = False
+        text, partial = whole_characters(bytes(state.partial) + data if state.partial else data)
+        if mark and state.partial:
+            state.waiting[-1].text, text = state.waiting[-1].text + "\ufffd", data.decode()
+        state.partial = list(partial)
+        state.waiting.append(_Waiting(token_id, text, mark, logprob))
+        if self._stop:
+            return self._apply_stops(self._stop, ready, len(text) if may_stop else 0)
+        if not partial:
+            ready += state.waiting
+            state.waiting.clear()
+        return None
+
+    def _apply_stops(self, stop: re.Pattern[str], ready: list[_Waiting], new: int) -> Finish | None:
+        state, settings = self._state, self._settings
+        text = "".join([token.text for token in state.waiting])
+        found = stop.search(text) if new else None
+        while found and found.end() <= len(text) - new:  # one that ended before min_tokens
+            found = stop.search(text, found.start() + 1)
+        if found:
+            room = found.end() if settings.keeps_stop else found.start()
+            for token in state.waiting:
+                if room > 0:
+                    is_cut = room < len(token.text)
+                    ready.append(_Waiting(token.id, token.text[:room], "" if is_cut else token.mark, token.logprob))
+                room -= len(token.text)
+            state.waiting, state.partial = [], []
+            return Finish("stop", found[0])
+        starts = (position for position, character in enumerate(text) if character in self._stop_starts)
+        is_possible = (at for at in starts if any(it.startswith(text[at:]) for it in settings.stop_strings))
+        room = next(is_possible, len(text))
+        count = end = 0
+        for position, token in enumerate(state.waiting, 1):
+            end += len(token.text)
+            if end > room:
+                break
+            # A token without text may be the start of a character in the next.
+            count = position if token.text or (end == len(text) and not state.partial) else count
+        count = min(count, len(state.waiting) - bool(state.partial))
+        ready += state.waiting[:count]
+        del state.waiting[:count]
+        return None
+
+    def _flush(self) -> list[_Waiting]:
+        state = self._state
+        if state.partial and state.waiting:
+            state.waiting[-1].text += whole_characters(bytes(state.partial), is_last=True)[0]
+        ready, state.waiting, state.partial = state.waiting, [], []
+        return ready
+
+    def _release(self, ready: list[_Waiting], events: list[Event], finish: Finish | None) -> None:
+        state = self._state
+        text = "".join([token.mark or token.text for token in ready])
+        has_ended = finish is not None and finish.reason == "stop" and not isinstance(finish.stop_reason, str)
+        self._parser.feed(text, events, "stop" if has_ended else "cut" if finish else None)
+        ids, offsets = [token.id for token in ready], []
+        for token in ready:
+            offsets.append(state.offset)
+            state.offset += len(token.text)
+        self.token_ids += ids
+        logprobs = [token.logprob for token in ready if token.logprob is not None]
+        if logprobs or (ids and self._settings.gives_ids):
+            events.append(Tokens(ids, logprobs if len(logprobs) == len(ids) else None, offsets))
+        if finish:
+            calls = state.parser
+            if finish.reason == "stop" and 0 < calls.calls_ended == calls.calls_started:
+                finish = Finish("tool_calls", finish.stop_reason)
+            state.finish = finish
+            events.append(finish)
+
+    def state(self) -> str:
+        """All that `Frontend.reply` needs to go on in another process. Its size does not grow with the reply."""
+        saved = msgspec.to_builtins(self._state)
+        call = self._state.parser.call
+        if call and call.is_started:
+            saved["parser"]["call"]["written"] = []  # the client has that text, as arguments
+        return json.dumps(saved, separators=(",", ":"))  # unlike msgspec, it takes the lone surrogates of marks
+
+
+def load_state(text: str, rules: Rules) -> ReplyState:
+    try:
+        state = msgspec.convert(json.loads(text), ReplyState)
+        parser, call = state.parser, state.parser.call
+        bytes(state.partial)
+    except (ValueError, RecursionError):
+        pass
+    else:
+        used = {parser.follows_call, call and call.syntax} - {None}
+        if used <= set(range(len(rules.syntaxes))) and (parser.mode == "call") == (call is not None):
+            return state
+    raise RequestError("it is not a state that this model and request gave. Send it back unchanged.", "stream_state")

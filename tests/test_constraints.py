@@ -1,0 +1,234 @@
+"""Constraints, judged by jsonschema, llguidance and (in the wide tests) xgrammar."""
+
+import json
+
+import jsonschema
+import pytest
+
+from foreword import RequestError
+from tests.formats import ARGUMENTS, CALLS, REPLIES, TOOLS
+from tests.grammars import llguidance_accepts, xgrammar_accepts
+from tests.models import user
+
+NAMED = {"type": "function", "function": {"name": "run"}}
+STRICT = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}, TOOLS[1]]
+PERSON = {
+    "type": "object",
+    "properties": {"age": {"type": "integer"}},
+    "required": ["age"],
+    "additionalProperties": False,
+}
+AS_PERSON = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
+# The grammars take a Python call's values as JSON, and one call where the format has no more.
+CANONICAL = REPLIES | {
+    "pythonic": "[run("
+    + ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in ARGUMENTS.items())
+    + "), now()]",
+    "llama-json": REPLIES["llama-json"].partition("; ")[0],
+    "gpt-oss": REPLIES["gpt-oss"].partition("<|end|>")[0],
+}
+ONE_CALL = REPLIES["hermes"].partition("\n<tool_call>")[0]
+
+
+def ask(front, **fields):
+    return front.chat({"messages": [user("hi")], **fields})
+
+
+@pytest.fixture(params=["llguidance", pytest.param("xgrammar", marks=pytest.mark.wide)])
+def accepts(request):
+    def accepts(front, text, **fields):
+        constraint = ask(front, **fields).constraint
+        if request.param == "xgrammar":
+            return xgrammar_accepts(constraint.structural_tag, text)
+        return llguidance_accepts(front, constraint.llguidance, text)
+
+    return accepts
+
+
+@pytest.mark.parametrize("name", CANONICAL)
+@pytest.mark.parametrize(
+    "fields", [{"tools": TOOLS, "tool_choice": "required"}, {"tools": STRICT}], ids=["required", "auto"]
+)
+def test_calls_in_the_models_own_syntax(speaking, accepts, name, fields):
+    front, text = speaking(name), CANONICAL[name]
+    assert accepts(front, text, **fields)
+    for wrong in (text.replace("run", "ran"), text.replace("3", "-3"), text.replace("count", "total"), text[:-25]):
+        assert not accepts(front, wrong, **fields)
+    prose = {
+        "gpt-oss": "<|channel|>final<|message|>Hi.",
+        "kimi-k3": "<|open|>response<|sep|>Hi.<|close|>response<|sep|>",
+    }
+    assert accepts(front, prose.get(name, "Hi, a < b."), **fields) == ("tool_choice" not in fields)
+
+
+def test_how_many_calls_and_of_which_tools(speaking, accepts):
+    front, both = speaking("hermes"), REPLIES["hermes"]
+    only_now = {
+        "type": "allowed_tools",
+        "allowed_tools": {"mode": "required", "tools": [{"type": "function", "function": {"name": "now"}}]},
+    }
+    for fields, good, bad in [
+        ({"tool_choice": NAMED}, ONE_CALL, both),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, ONE_CALL, both),
+        ({"parallel_tool_calls": False}, "So:\n" + ONE_CALL, both),
+        ({"tool_choice": only_now}, both.removeprefix(ONE_CALL + "\n"), ONE_CALL),
+        ({"response_format": AS_PERSON}, ONE_CALL, "Hi."),
+        ({"response_format": AS_PERSON}, '{"age": 1}', '{"age": "1"}'),
+    ]:
+        assert accepts(front, good, tools=TOOLS, **fields)
+        assert not accepts(front, bad, tools=TOOLS, **fields)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "thought", "is_allowed"),
+    [
+        ({}, "<think>\nhm <b>\n</think>\n\n", True),
+        ({}, "", True),
+        ({"opened": True}, "hm</think>", True),
+        ({"opened": True}, "", False),
+        ({"closed": True}, "<think>hm</think>", False),
+    ],
+)
+def test_a_model_may_think_first(speaking, accepts, kwargs, thought, is_allowed):
+    for fields, text in [
+        ({"tools": TOOLS, "tool_choice": "required"}, ONE_CALL),
+        ({"response_format": AS_PERSON}, '{"age": 1}'),
+    ]:
+        assert accepts(speaking("hermes"), thought + text, chat_template_kwargs=kwargs, **fields) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"response_format": {"type": "json_object"}}, '{"a": [1]}', "[1]"),
+        ({"structured_outputs": {"json": json.dumps(PERSON)}}, '{"age": 1}', "{}"),
+        ({"structured_outputs": {"regex": r"\d+/[a-c]"}}, "12/b", "12/d"),
+        ({"structured_outputs": {"choice": ["yes", 'n"o']}}, 'n"o', "maybe"),
+        ({"structured_outputs": {"grammar": 'root ::= "a" [0-9]+'}}, "a12", "b"),
+    ],
+)
+@pytest.mark.parametrize("thought", ["", "hm</think>"])
+def test_answers(speaking, accepts, fields, good, bad, thought):
+    kwargs = {"opened": True} if thought else {"closed": True}
+    assert accepts(speaking("hermes"), thought + good, chat_template_kwargs=kwargs, **fields)
+    assert not accepts(speaking("hermes"), thought + bad, chat_template_kwargs=kwargs, **fields)
+
+
+def test_a_keyword_that_one_engine_lacks_is_no_fault(speaking, accepts):
+    schema = {
+        "type": "array",
+        "uniqueItems": True,
+        "items": {"oneOf": [{"type": "integer"}, {"type": "string", "format": "odd"}]},
+        "x-guidance": {"no": 1},
+    }
+    assert accepts(speaking("hermes"), '[1, "a"]', structured_outputs={"json": schema})
+
+
+def test_plain_schemas_keep_definitions_that_share_a_name(speaking):
+    other = {
+        "properties": {"count": {"$ref": "#/$defs/Count"}, "next": {"$ref": "#"}},
+        "$defs": {"Count": {"type": "string"}},
+    }
+    tools = [TOOLS[0], {"type": "function", "function": {"name": "other", "parameters": other}}]
+    required = jsonschema.Draft202012Validator(
+        ask(speaking("hermes"), tools=tools, tool_choice="required").constraint.json_schema
+    )
+    assert required.is_valid(
+        [{"name": "run", "parameters": ARGUMENTS}, {"name": "other", "parameters": {"next": {"count": "a"}}}]
+    )
+    for name, parameters in [
+        ("run", ARGUMENTS | {"count": "a"}),
+        ("other", {"count": 1}),
+        ("other", {"next": {"count": 1}}),
+        ("x", {}),
+    ]:
+        assert not required.is_valid([{"name": name, "parameters": parameters}])
+    assert not required.is_valid([])
+    assert (
+        ask(speaking("hermes"), tools=tools, tool_choice=NAMED).constraint.json_schema
+        == TOOLS[0]["function"]["parameters"]
+    )
+
+
+def test_no_constraint_where_the_reply_is_free(speaking):
+    for fields in (
+        {},
+        {"tools": TOOLS},
+        {"tools": STRICT, "tool_choice": "none"},
+        {"response_format": {"type": "text"}},
+    ):
+        assert ask(speaking("hermes"), **fields).constraint is None
+
+
+def test_what_is_not_enforced_is_said(speaking):
+    assert any("optional or extra keys" in note for note in ask(speaking("hermes"), tools=STRICT).notes)
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "x"}}}},
+    }
+    notes = ask(speaking("qwen-xml"), tools=[tool], tool_choice="required").notes
+    assert [note.partition(":")[0] for note in notes] == ["tools[0].function.parameters.properties.a"]
+
+
+@pytest.mark.parametrize(
+    ("form", "fields", "key"),
+    [
+        ("auto", {"tools": TOOLS, "tool_choice": "required"}, "structural_tag"),
+        ("auto", {"response_format": AS_PERSON}, "json"),
+        ("auto", {"response_format": AS_PERSON, "chat_template_kwargs": {"opened": True}}, "structural_tag"),
+        ("auto", {"structured_outputs": {"regex": "a+"}}, "regex"),
+        ("json_schema", {"tools": TOOLS, "tool_choice": "required"}, "json"),
+        ("llguidance", {"response_format": AS_PERSON}, "grammar"),
+    ],
+)
+def test_the_form_that_goes_to_an_engine(speaking, form, fields, key):
+    front = speaking("hermes", constraint_format=form)
+    assert list(front.generate_request(ask(front, **fields)).sampling_params["structured_outputs"]) == [key]
+
+
+def test_a_model_without_a_format_gets_the_plain_schema(load):
+    front = load(
+        "{{ tools | tojson }}{{ messages | tojson }}".replace("messages | tojson", "messages | join('', 'content')")
+    )
+    prompt = ask(front, tools=TOOLS, tool_choice="required")
+    assert front.generate_request(prompt).sampling_params["structured_outputs"] == {
+        "json": prompt.constraint.json_schema
+    }
+    array = json.dumps([{"name": name, "parameters": arguments} for name, arguments in CALLS])
+    assert jsonschema.Draft202012Validator(prompt.constraint.json_schema).is_valid(json.loads(array))
+
+
+def answering(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS[1:], "tool_choice": NAMED}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function"}}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "always"}, "tool_choice"),
+        ({"tools": TOOLS * 2, "tool_choice": "required"}, "tools[2].function.name"),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": {"type": "dict"}}}], "tool_choice": "required"},
+            "tools[0].function.parameters.type",
+        ),
+        (answering({"type": "nope"}), "response_format.json_schema.schema.type"),
+        (answering({"properties": {"a": 5}}), "response_format.json_schema.schema.properties.a"),
+        (answering({"items": {"$ref": "#/$defs/gone"}}), "response_format.json_schema.schema.items.$ref"),
+        (answering({"pattern": "(a"}), "response_format.json_schema.schema.pattern"),
+        (answering({"minLength": -1}), "response_format.json_schema.schema.minLength"),
+        (answering("text"), "response_format.json_schema.schema"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+        ({"response_format": {"type": "xml"}}, "response_format.type"),
+        ({"structured_outputs": {"regex": "[a"}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
+        ({"structured_outputs": {"regex": "a"}, "response_format": AS_PERSON}, "structured_outputs"),
+    ],
+)
+def test_invalid_or_impossible(speaking, fields, param):
+    with pytest.raises(RequestError) as caught:
+        ask(speaking("hermes"), **fields)
+    assert caught.value.param == param
