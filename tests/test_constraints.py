@@ -19,11 +19,8 @@ PERSON = {
     "additionalProperties": False,
 }
 AS_PERSON = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
-# The grammars take a Python call's values as JSON, and one call where the format has no more.
+# One call, where the format has no more.
 CANONICAL = REPLIES | {
-    "pythonic": "[run("
-    + ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in ARGUMENTS.items())
-    + "), now()]",
     "llama-json": REPLIES["llama-json"].partition("; ")[0],
     "gpt-oss": REPLIES["gpt-oss"].partition("<|end|>")[0],
 }

@@ -12,6 +12,8 @@ from foreword.formats.syntax import SLOT, CallSyntax, first_marker
 _SLOTS: dict[str, Node] = {"id": Regex(r"[A-Za-z0-9_-]{1,40}"), "index": Regex(r"[0-9]{1,4}")}
 _ANY_KEY = Regex(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _NUMBER = Regex(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_PYTHON_STRING = Regex(r""""([^"\\\n]|\\[^\n])*"|'([^'\\\n]|\\[^\n])*'""")
+_ALL_TYPES = {"string", "number", "boolean", "null", "object", "array"}
 _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 _STRING_RULES = ("pattern", "format", "minLength", "maxLength")
 _ANY_DEPTH, _MAX_DEPTH = 2, 8  # of values with no schema, and of any, where JSON's own grammar cannot be used
@@ -48,7 +50,7 @@ class _Arguments:
             case "keywords":
                 return "(", self._members(root, ", ", self._keyword), ")"
             case "quoted":
-                return self._quoted({"type": "object", **root}, 0)
+                return self._literal({"type": "object", **root}, 0)
         return self._members(root, "", self._tag)
 
     def _loosen(self, schema: Any) -> None:
@@ -130,35 +132,41 @@ class _Arguments:
         return one_of(*options)
 
     def _keyword(self, key: Node, schema: Any) -> Node:
-        types = json_types(schema, self._schema.root)
-        return key, "=", one_of(Json(self._schema.standalone(schema)), *_words(types or {*_PYTHON_WORDS}))
+        return key, "=", self._literal(schema, 1)
 
-    def _quoted(self, schema: Any, depth: int) -> Node:
+    def _literal(self, schema: Any, depth: int) -> Node:
+        """A value with the syntax's own quotes, or in Python."""
         single, quote = self._single(schema), self._syntax.quote
         options = single.get("anyOf") or single.get("oneOf")
         if options and "properties" not in single and depth < _MAX_DEPTH:
-            return one_of(*(self._quoted(option, depth + 1) for option in options))
+            return one_of(*(self._literal(option, depth + 1) for option in options))
         types = json_types(single, self._schema.root)
         if not types:
-            types, depth = (
-                {"string", "number", "boolean", "null", "object", "array"},
-                max(depth, _MAX_DEPTH - _ANY_DEPTH),
-            )
-        forms: list[Node] = []
+            types, depth = _ALL_TYPES, max(depth, _MAX_DEPTH - _ANY_DEPTH)
+        comma = "," if quote else ", "
+
+        def member(key: Node, value: Any) -> Node:
+            name = key if quote else one_of(*((mark, key, mark) for mark in "'\""))
+            return name, ":" if quote else ": ", self._literal(value, depth + 1)
+
+        forms: list[Node] = [] if quote else [*_words(types)]
         if "string" in types:
-            forms.append((quote, self._text(single, quote)))
+            forms.append((quote, self._text(single, quote)) if quote else self._python_string(single))
         if scalars := types & {"number", "boolean", "null"}:
-            is_only = scalars == types
-            forms.append(Json(self._schema.standalone(single)) if is_only else _scalars(scalars))
+            forms.append(Json(self._schema.standalone(single)) if scalars == types else _scalars(scalars))
         if "object" in types and depth < _MAX_DEPTH:
-            forms.append(
-                ("{", self._members(single, ",", lambda key, it: (key, ":", self._quoted(it, depth + 1))), "}")
-            )
+            forms.append(("{", self._members(single, comma, member), "}"))
         if "array" in types and depth < _MAX_DEPTH:
             if single.keys() & {"minItems", "maxItems", "prefixItems"}:
                 self._loosen(single)
-            forms.append(("[", _listed(self._quoted(single.get("items"), depth + 1), ","), "]"))
+            forms.append(("[", _listed(self._literal(single.get("items"), depth + 1), comma), "]"))
         return one_of(*forms) if forms else "null"
+
+    def _python_string(self, schema: Any) -> Node:
+        strings = self._strings(schema)
+        if not strings:
+            return _PYTHON_STRING
+        return one_of(*dict.fromkeys(form for it in strings for form in (repr(it), json.dumps(it, ensure_ascii=False))))
 
 
 def _words(types: set[str]) -> list[str]:

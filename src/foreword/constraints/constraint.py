@@ -119,9 +119,9 @@ class Constraint:
             answers.append((opener, demands.answer, Maybe(format.answer_closer) if format.answer_closer else ""))
         if demands.tools and format.calls:
             first, *others = format.calls
-            answers += self._with_calls(first, opener)
+            answers += self._with_calls(first, opener, demands.answer is None and not self._must_call)
             for syntax in (it for it in others if it.is_usual):
-                answers.append(self._with_calls(syntax, opener)[-1])
+                answers += self._with_calls(syntax, opener, False)
         elif self._must_call:
             answers.append(Json(self.json_schema))
         thinking, reply = format.thinking, one_of(*answers)
@@ -130,14 +130,13 @@ class Constraint:
         thought = (Through(thinking.closer), thinking.bridge, gap)
         return (thought if start.in_reasoning else Maybe((_GAP, thinking.opener, *thought)), reply)
 
-    def _with_calls(self, syntax: CallSyntax, opener: str) -> list[Node]:
-        """The forms that an answer may take. The last has the calls."""
+    def _with_calls(self, syntax: CallSyntax, opener: str, allows_prose: bool) -> list[Node]:
         demands, format = self._demands, self._format
         trigger, rest = calls_grammar(syntax, demands.tools, demands.parallel, self._loosened)
         # Where an answer has markup of its own, it is closed before the calls, even if it is empty.
         closer = format.answer_closer
         lead = (opener, closer) if closer else _GAP if trigger else ""
-        if self._must_call or demands.answer is not None:
+        if not allows_prose:
             return [(lead, trigger, *rest, Maybe(format.ignored[0]) if closer and format.ignored else "")]
         if closer:
             ending = Maybe(format.ignored[0]) if format.ignored else ""

@@ -88,7 +88,8 @@ class Rules:
         answer = [rule(text, "answer") for text in format.answer_openers]
         layout = (format.answer_closer, *format.ignored, thinking.bridge if thinking else "")
         skip = closing + [rule(text, "skip") for text in layout if text.strip()]
-        self.at_start = [*opening, *think, *answer, *skip]
+        no_thought = [rule(thinking.closer, "skip")] if thinking else []  # some models close reasoning never opened
+        self.at_start = [*opening, *think, *answer, *skip, *no_thought]
         self.in_text = [it for it in (*opening, *answer, *skip) if it.trigger]
         self.in_reasoning = [rule(thinking.closer, "answer"), *answer[:1]] if thinking else []
         self.in_reasoning += [it for it in opening if it.trigger and format.calls_end_thinking]
