@@ -1,6 +1,5 @@
 """The commands."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +7,7 @@ import click
 
 from foreword import __version__
 from foreword.cli import display, options, reading
+from foreword.cli.serve import serve
 
 if TYPE_CHECKING:
     from foreword.frontend import Frontend
@@ -15,14 +15,8 @@ if TYPE_CHECKING:
 LoadOptions = dict[str, Any]
 
 
-def _preload(model: str) -> None:
-    from foreword.checkpoint.preload import preload
-
-    preload(model)
-
-
 def _load(model: str, load_options: LoadOptions) -> "Frontend":
-    _preload(model)
+    options.preload(model)
     from foreword.frontend import Frontend
 
     return Frontend.load(model, **load_options)
@@ -122,26 +116,4 @@ def info(model: str, as_json: bool, load_options: LoadOptions) -> None:
     (display.print_json if as_json else display.print_info)(_load(model, load_options).info())
 
 
-@foreword.command(cls=options.ListCommand, context_settings={"show_default": True})
-@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
-@click.option("--host", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="N", help="The port to listen on.")
-@click.option("--served-model-name", "served_names", multiple=True, help="Names for one model, or one for each.")
-@click.option("--lora-modules", "adapters", multiple=True, metavar="NAME=PATH", help="Adapters to serve by name.")
-@click.option("--workers", type=click.IntRange(1), default=1, metavar="N", help="The number of processes.")
-@click.option(
-    "--api-key", "api_keys", multiple=True, envvar="FOREWORD_API_KEY", help="A request must bear one of these."
-)
-@click.option("--max-body-bytes", type=click.IntRange(1), default=64 << 20, metavar="N", help="Refuse larger requests.")
-@options.loading
-def serve(**settings: Any) -> None:
-    """Serve vLLM's render and tokenize routes."""
-    # Requests already share the cores, so fastokens' own pools would only spin. It reads these when it loads.
-    for name, value in (("FASTOKENS_BPE_THREADS", "1"), ("FASTOKENS_SPIN_US", "0"), ("RAYON_NUM_THREADS", "1")):
-        os.environ.setdefault(name, value)
-    if settings["workers"] == 1:
-        _preload(settings["models"][0])
-    from foreword.server import run
-    from foreword.server.settings import Settings
-
-    run.serve(Settings(**settings))
+foreword.add_command(serve)

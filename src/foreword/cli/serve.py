@@ -1,0 +1,33 @@
+"""The serve command."""
+
+import os
+from typing import Any
+
+import click
+
+from foreword.cli import options
+
+
+@click.command(cls=options.ListCommand, context_settings={"show_default": True})
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="N", help="The port to listen on.")
+@click.option("--served-model-name", "served_names", multiple=True, help="Names for one model, or one for each.")
+@click.option("--lora-modules", "adapters", multiple=True, metavar="NAME=PATH", help="Adapters to serve by name.")
+@click.option("--workers", type=click.IntRange(1), default=1, metavar="N", help="The number of processes.")
+@click.option(
+    "--api-key", "api_keys", multiple=True, envvar="FOREWORD_API_KEY", help="A request must bear one of these."
+)
+@click.option("--max-body-bytes", type=click.IntRange(1), default=64 << 20, metavar="N", help="Refuse larger requests.")
+@options.loading
+def serve(**settings: Any) -> None:
+    """Serve vLLM's render and tokenize routes."""
+    # Requests already share the cores, so fastokens' own pools would only spin. It reads these when it loads.
+    for name, value in (("FASTOKENS_BPE_THREADS", "1"), ("FASTOKENS_SPIN_US", "0"), ("RAYON_NUM_THREADS", "1")):
+        os.environ.setdefault(name, value)
+    if settings["workers"] == 1:
+        options.preload(settings["models"][0])
+    from foreword.server import run
+    from foreword.server.settings import Settings
+
+    run.serve(Settings(**settings))
