@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 import llguidance
+import numpy as np
 
 from tests.replies import ids_of
 
@@ -18,6 +19,21 @@ def llguidance_accepts(front, grammar, text):
     assert not matcher.is_error(), matcher.get_error()
     ids = ids_of(front, text)
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+def sample(front, grammar, random, likely):
+    """Ids that the grammar allows, half of them in runs out of `likely`. None if they do not come to an end."""
+    vocabulary, ids = _vocabulary(front), []
+    matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+    while len(ids) < 600 and not matcher.is_accepting():
+        run = likely[(start := random.randrange(len(likely))) : start + 12]
+        if not (run := run[: matcher.validate_tokens(run)]) or random.random() < 0.5:
+            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
+            marks = [id for id in likely if id in allowed]
+            run = [random.choice(marks if marks and random.random() < 0.7 else allowed)]
+        matcher.consume_tokens(run)
+        ids += run
+    return ids if matcher.is_accepting() else None
 
 
 def xgrammar_accepts(tag, text):

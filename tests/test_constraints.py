@@ -1,14 +1,17 @@
 """Constraints, judged by jsonschema, llguidance and (in the wide tests) xgrammar."""
 
 import json
+from itertools import combinations
+from random import Random
 
 import jsonschema
 import pytest
 
 from foreword import RequestError
 from tests.formats import ARGUMENTS, CALLS, REPLIES, TOOLS
-from tests.grammars import llguidance_accepts, xgrammar_accepts
+from tests.grammars import llguidance_accepts, sample, xgrammar_accepts
 from tests.models import user
+from tests.replies import ids_of, one_by_one, read, summary
 
 NAMED = {"type": "function", "function": {"name": "run"}}
 STRICT = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}, TOOLS[1]]
@@ -58,13 +61,92 @@ def test_calls_in_the_models_own_syntax(speaking, accepts, name, fields):
     assert accepts(front, prose.get(name, "Hi, a < b."), **fields) == ("tool_choice" not in fields)
 
 
+def requiring(schema):
+    return {"tools": [{"type": "function", "function": {"name": "run", "parameters": schema}}], "tool_choice": NAMED}
+
+
+@pytest.mark.parametrize("name", [it for it in REPLIES if it != "minimax-m3"])  # whose nested values are not enforced
+def test_whatever_a_grammar_allows_is_read_as_a_valid_call(speaking, name):
+    properties = {
+        "mixed": {"enum": ["a", 2, None]},
+        "either": {"anyOf": [{"type": "string", "enum": ["b"]}, {"type": "integer", "maximum": -1}]},
+        "code": {"type": "string"},
+        "list": {"type": "array", "items": PERSON},
+    }
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": ["mixed", "either"],
+        "additionalProperties": False,
+    }
+    front = speaking(name)
+    prompt = ask(front, **requiring(schema), chat_template_kwargs={"closed": True})
+    likely = ids_of(front, REPLIES[name])
+    replies = [ids for seed in range(12) if (ids := sample(front, prompt.constraint.llguidance, Random(seed), likely))]
+    assert replies
+    for ids in replies:
+        _, content, ((_, arguments),) = summary(read(front, prompt, one_by_one(ids)))
+        assert not (content or "").strip()
+        jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize("required", ["", "a", "c", "be"])
+def test_any_optional_parameters_may_be_left_out(speaking, accepts, required):
+    fields = requiring({"properties": {key: {"const": 1} for key in "abcde"}, "required": list(required)})
+    for keys in (keys for count in range(6) for keys in combinations("abcde", count)):
+        text = f"[run({', '.join(f'{key}=1' for key in keys)})]"
+        assert accepts(speaking("pythonic"), text, **fields) == (set(required) <= set(keys))
+
+
+@pytest.mark.parametrize("name", ["pythonic", "gemma-4"])
+def test_a_grammar_stays_small_for_a_wide_or_recursive_schema(speaking, name):
+    wide = {"properties": {f"p{number}": {"type": "integer"} for number in range(400)}}
+    recursive = {"type": "object", "properties": {key: {"$ref": "#"} for key in "abcdef"}}
+    for schema in (wide, recursive):
+        prompt = ask(speaking(name), **requiring(schema))
+        assert len(prompt.constraint.structural_tag) < 1_000_000
+    assert any("only a part" in note for note in prompt.notes)
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "deepseek-v4", "gemma-4", "pythonic"])
+@pytest.mark.parametrize("key", ["größe", "$top", "first name", "2d"])
+def test_a_tool_that_is_not_strict_keeps_its_odd_keys(speaking, accepts, name, key):
+    assert accepts(
+        speaking(name),
+        REPLIES[name].replace("count", key),
+        tools=[TOOLS[0], {"type": "function", "function": {"name": "now", "strict": True}}],
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("pythonic", """[run(a=[{'b': [[{"c": [-1.5e3, None, 'é\\'\\u00e9']}]], 'd': {}}])]"""),
+        ("gemma-4", '<|tool_call>call:run{a:[{b:[[{c:[-1.5e3,null,<|"|>é <|x "<<|"|>]}]],d:{}}]}<tool_call|>'),
+    ],
+)
+def test_a_value_without_a_schema_may_nest_to_any_depth(speaking, accepts, name, text):
+    fields = requiring({"properties": {"a": {}}})
+    assert accepts(speaking(name), text, **fields)
+    assert not accepts(speaking(name), text.replace("]],", "],"), **fields)
+
+
+def test_a_python_string_has_only_escapes_that_can_be_read(speaking, accepts):
+    fields = requiring({"properties": {"a": {"type": "string"}}})
+    assert accepts(speaking("pythonic"), r"[run(a='\u00e9\x41\d')]", **fields)
+    assert not accepts(speaking("pythonic"), r"[run(a='C:\users')]", **fields)
+
+
 def test_how_many_calls_and_of_which_tools(speaking, accepts):
     front, both = speaking("hermes"), REPLIES["hermes"]
     only_now = {
         "type": "allowed_tools",
         "allowed_tools": {"mode": "required", "tools": [{"type": "function", "function": {"name": "now"}}]},
     }
+    may_call_now = only_now | {"allowed_tools": only_now["allowed_tools"] | {"mode": "auto"}}
     for fields, good, bad in [
+        ({"tool_choice": may_call_now}, "Hi.", ONE_CALL),
+        ({"tool_choice": may_call_now}, "So:" + both.removeprefix(ONE_CALL), both),
         ({"tool_choice": NAMED}, ONE_CALL, both),
         ({"tool_choice": "required", "parallel_tool_calls": False}, ONE_CALL, both),
         ({"parallel_tool_calls": False}, "So:\n" + ONE_CALL, both),
@@ -174,6 +256,11 @@ def test_what_is_not_enforced_is_said(speaking):
         ("auto", {"response_format": AS_PERSON}, "json"),
         ("auto", {"response_format": AS_PERSON, "chat_template_kwargs": {"opened": True}}, "structural_tag"),
         ("auto", {"structured_outputs": {"regex": "a+"}}, "regex"),
+        (
+            "auto",
+            {"structured_outputs": {"grammar": 'start: "a"'}, "chat_template_kwargs": {"opened": True}},
+            "grammar",
+        ),
         ("json_schema", {"tools": TOOLS, "tool_choice": "required"}, "json"),
         ("llguidance", {"response_format": AS_PERSON}, "grammar"),
     ],
@@ -181,6 +268,13 @@ def test_what_is_not_enforced_is_said(speaking):
 def test_the_form_that_goes_to_an_engine(speaking, form, fields, key):
     front = speaking("hermes", constraint_format=form)
     assert list(front.generate_request(ask(front, **fields)).sampling_params["structured_outputs"]) == [key]
+
+
+def test_a_callers_own_tag_waits_for_the_end_of_the_reasoning(speaking):
+    front, tag = speaking("hermes"), '{"type": "structural_tag", "format": {"type": "const_string", "value": "a"}}'
+    for outputs, has_ended in [({"structural_tag": tag}, None), ({"regex": "a"}, True)]:
+        prompt = ask(front, structured_outputs=outputs, chat_template_kwargs={"opened": True})
+        assert front.generate_request(prompt).reasoning_ended is has_ended
 
 
 def test_a_model_without_a_format_gets_the_plain_schema(load):

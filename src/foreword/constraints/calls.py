@@ -4,19 +4,24 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from foreword.constraints.grammar import Json, Many, Maybe, Node, Regex, Through, one_of
+from foreword.constraints.grammar import Itself, Json, Many, Maybe, Node, Recursive, Regex, Through, one_of
 from foreword.constraints.schema import Schema, required_names
 from foreword.formats.schemas import alternatives, json_types
 from foreword.formats.syntax import SLOT, CallSyntax, first_marker
 
 _SLOTS: dict[str, Node] = {"id": Regex(r"[A-Za-z0-9_-]{1,40}"), "index": Regex(r"[0-9]{1,4}")}
-_ANY_KEY = Regex(r"[A-Za-z_][A-Za-z0-9_.-]*")
+_KEY_WORD = r"""[^\x00-\x20<>"'=:,/\\(){}\[\]]+"""
+_ANY_KEY = Regex(rf"{_KEY_WORD}([ /]{_KEY_WORD})*")
 _NUMBER = Regex(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_PYTHON_STRING = Regex(r""""([^"\\\n]|\\[^\n])*"|'([^'\\\n]|\\[^\n])*'""")
-_ALL_TYPES = {"string", "number", "boolean", "null", "object", "array"}
+_ESCAPE = r"\\([^\nuxU]|x[0-9a-fA-F]{2}|(u|U00(0[0-9a-fA-F]|10))[0-9a-fA-F]{4})"
+_PYTHON_STRING = Regex("|".join(rf"{mark}([^{mark}\\\n]|{_ESCAPE})*{mark}" for mark in "\"'"))
+_SCALARS = {"number", "boolean", "null"}
+_CONTAINERS = {"object", "array"}
 _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 _STRING_RULES = ("pattern", "format", "minLength", "maxLength")
-_ANY_DEPTH, _MAX_DEPTH = 2, 8  # of values with no schema, and of any, where JSON's own grammar cannot be used
+_MAX_REFERENCES = 8
+# A structural tag cannot name a rule, so where JSON's own grammar is of no use, every nested value is written out.
+_ROOM = 512  # such values for one tool; those that do not fit are left free
 
 
 def filled(text: str, **values: Node) -> tuple[Node, ...]:
@@ -35,6 +40,20 @@ def _listed(item: Node, separator: str) -> Node:
     return Maybe((item, Many((separator, item))))
 
 
+def _some_of(members: Sequence[tuple[Node, bool]], separator: str) -> Node:
+    """One or more, in order, and all that are required. Halving keeps the size near linear."""
+    if len(members) == 1:
+        return members[0][0]
+    half = 1 if members[0][1] else len(members) // 2
+    from_first = _some_of(members[:half], separator), *_following(members[half:], separator)
+    is_needed = any(is_required for _, is_required in members[:half])
+    return from_first if is_needed else one_of(from_first, _some_of(members[half:], separator))
+
+
+def _following(members: Sequence[tuple[Node, bool]], separator: str) -> tuple[Node, ...]:
+    return tuple((separator, it) if is_required else Maybe((separator, it)) for it, is_required in members)
+
+
 class _Arguments:
     def __init__(self, syntax: CallSyntax, schema: Schema, loosened: list[str]) -> None:
         self._syntax = syntax
@@ -43,14 +62,15 @@ class _Arguments:
         self._paths = {id(node): path for node, path in schema.nodes}
 
     def grammar(self) -> Node:
-        root = self._schema.root
+        root, quote = self._schema.root, self._syntax.quote
+        room = self._share(root, _ROOM)
         match self._syntax.body:
             case "json" | "python":
                 return Json({"type": "object", **self._schema.standalone(root)})
             case "keywords":
-                return "(", self._members(root, ", ", self._keyword), ")"
+                return "(", self._members(root, ", ", lambda key, it: (key, "=", self._literal(it, room))), ")"
             case "quoted":
-                return self._literal({"type": "object", **root}, 0)
+                return "{", self._members(root, ",", lambda key, it: _pair(key, self._literal(it, room), quote)), "}"
         return self._members(root, "", self._tag)
 
     def _loosen(self, schema: Any) -> None:
@@ -59,7 +79,7 @@ class _Arguments:
 
     def _single(self, schema: Any) -> dict[str, Any]:
         """The schema itself, or what it merely refers to."""
-        for _ in range(_MAX_DEPTH):
+        for _ in range(_MAX_REFERENCES):
             if isinstance(schema, dict) and "$ref" in schema:
                 schema = self._schema.target(schema["$ref"])
         return schema if isinstance(schema, dict) else {}
@@ -67,7 +87,7 @@ class _Arguments:
     def _members(self, schema: Any, separator: str, member: Callable[[Node, Any], Node]) -> Node:
         """An object's properties, in the schema's order."""
         schema = self._single(schema)
-        properties, required = schema.get("properties") or {}, required_names(schema)
+        properties, required = schema.get("properties") or {}, set(required_names(schema))
         if schema.keys() & {"anyOf", "oneOf", "allOf", "patternProperties"} or (properties and self._is_open(schema)):
             self._loosen(schema)
         if not properties:
@@ -75,17 +95,33 @@ class _Arguments:
             extra = schema.get("additionalProperties", True)
             return "" if is_closed or extra is False else _listed(member(_ANY_KEY, extra), separator)
         names = sorted(properties, key=str.lower) if self._syntax.body == "quoted" else list(properties)
-        members = [member(name, properties[name]) for name in names]
-        later = [
-            (separator, it) if name in required else Maybe((separator, it))
-            for name, it in zip(names, members, strict=True)
-        ]
+        members = [(member(name, properties[name]), name in required) for name in names]
         if not separator:
-            return tuple(later)
-        # Any member up to the first required one may be the first, which has no separator.
-        firsts = next((index for index, name in enumerate(names) if name in required), len(names) - 1) + 1
-        options = one_of(*((members[index], *later[index + 1 :]) for index in range(firsts)))
-        return options if set(required) & set(names) else Maybe(options)
+            return _following(members, "")
+        return _some_of(members, separator) if required & {*names} else Maybe(_some_of(members, separator))
+
+    def _share(self, schema: Any, room: int) -> int:
+        """The room for each member of an object, which `_members` writes out several times."""
+        count = len(self._single(schema).get("properties") or ())
+        return room // max(2, count * (count.bit_length() + 1) // 2)
+
+    def _only(self, schema: Any, kept: set[str]) -> Json:
+        """The schema's values of some types, as JSON. The syntax writes the others in a way of its own."""
+        root = self._schema.root
+        types = json_types(schema, root)
+        if types and types <= kept:
+            return Json(self._schema.standalone(schema))
+        options: list[Any] = [] if types else [{"type": name} for name in sorted(kept)]
+        for it in alternatives(schema, root):
+            if "enum" in it or "const" in it:
+                values = [
+                    value for value in it.get("enum") or [it["const"]] if json_types({"const": value}, None) <= kept
+                ]
+                options += [{"enum": values}] if values else []
+            elif declared := it.get("type"):
+                names = declared if isinstance(declared, list) else [declared]
+                options += [it | {"type": name} for name in names if json_types({"type": name}, None) <= kept]
+        return Json(self._schema.standalone({"anyOf": options or [schema]}))
 
     def _is_open(self, schema: dict[str, Any]) -> bool:
         return bool(schema.get("additionalProperties"))
@@ -96,7 +132,7 @@ class _Arguments:
         for option in alternatives(schema, self._schema.root):
             if "enum" in option or "const" in option:
                 listed += option.get("enum") or [option["const"]]
-            elif option.get("type") == "string" or "string" in json_types({"type": option.get("type")}, None):
+            elif "string" in json_types({"type": option.get("type")}, None):
                 if option.keys() & set(_STRING_RULES):
                     self._loosen(option)
                 return None
@@ -112,7 +148,7 @@ class _Arguments:
         names = dict(syntax.type_names)
         if syntax.body == "tree":
             end = end.replace("{key}", key) if isinstance(key, str) else end.partition("{key}")[0]
-            if types & {"object", "array"} or not types:
+            if types & _CONTAINERS or not types:
                 self._loosen(schema)
                 return *filled(start, key=key), Through(end)
         options: list[Node] = []
@@ -127,40 +163,34 @@ class _Arguments:
             )
         if types != {"string"} and (types or names):
             words = dict.fromkeys(names.get(it, names.get("", "")) for it in sorted(types or names) if it != "string")
-            value = one_of(Json(self._schema.standalone(schema)), *_words(types if not names else set()))
+            value = one_of(self._only(schema, _SCALARS | _CONTAINERS), *_words(types if not names else set()))
             options.append((*filled(start, key=key, type=one_of(*words)), value, end))
         return one_of(*options)
 
-    def _keyword(self, key: Node, schema: Any) -> Node:
-        return key, "=", self._literal(schema, 1)
-
-    def _literal(self, schema: Any, depth: int) -> Node:
+    def _literal(self, schema: Any, room: int) -> Node:
         """A value with the syntax's own quotes, or in Python."""
         single, quote = self._single(schema), self._syntax.quote
         options = single.get("anyOf") or single.get("oneOf")
-        if options and "properties" not in single and depth < _MAX_DEPTH:
-            return one_of(*(self._literal(option, depth + 1) for option in options))
-        types = json_types(single, self._schema.root)
-        if not types:
-            types, depth = _ALL_TYPES, max(depth, _MAX_DEPTH - _ANY_DEPTH)
-        comma = "," if quote else ", "
-
-        def member(key: Node, value: Any) -> Node:
-            name = key if quote else one_of(*((mark, key, mark) for mark in "'\""))
-            return name, ":" if quote else ": ", self._literal(value, depth + 1)
-
+        if options and "properties" not in single and room >= max(2, len(options)):
+            return one_of(*(self._literal(option, room // max(2, len(options))) for option in options))
+        types, inner = json_types(single, self._schema.root), self._share(single, room)
+        if not types or (types & _CONTAINERS and not inner):
+            self._loosen(single if types else None)
+            return _any_literal(quote)
         forms: list[Node] = [] if quote else [*_words(types)]
+        comma = "," if quote else ", "
         if "string" in types:
             forms.append((quote, self._text(single, quote)) if quote else self._python_string(single))
-        if scalars := types & {"number", "boolean", "null"}:
-            forms.append(Json(self._schema.standalone(single)) if scalars == types else _scalars(scalars))
-        if "object" in types and depth < _MAX_DEPTH:
-            forms.append(("{", self._members(single, comma, member), "}"))
-        if "array" in types and depth < _MAX_DEPTH:
+        if scalars := types & _SCALARS:
+            forms.append(self._only(single, scalars))
+        if "object" in types:
+            members = self._members(single, comma, lambda key, it: _pair(key, self._literal(it, inner), quote))
+            forms.append(("{", members, "}"))
+        if "array" in types:
             if single.keys() & {"minItems", "maxItems", "prefixItems"}:
                 self._loosen(single)
-            forms.append(("[", _listed(self._literal(single.get("items"), depth + 1), comma), "]"))
-        return one_of(*forms) if forms else "null"
+            forms.append(("[", _listed(self._literal(single.get("items"), inner), comma), "]"))
+        return one_of(*forms)
 
     def _python_string(self, schema: Any) -> Node:
         strings = self._strings(schema)
@@ -169,13 +199,20 @@ class _Arguments:
         return one_of(*dict.fromkeys(form for it in strings for form in (repr(it), json.dumps(it, ensure_ascii=False))))
 
 
+def _pair(key: Node, value: Node, quote: str) -> Node:
+    return (key, ":", value) if quote else (one_of(*((mark, key, mark) for mark in "'\"")), ": ", value)
+
+
+def _any_literal(quote: str) -> Node:
+    comma = "," if quote else ", "
+    texts = [(quote, Through(quote))] if quote else [_PYTHON_STRING, *_words(_SCALARS)]
+    pair = (_ANY_KEY, ":", Itself()) if quote else (_PYTHON_STRING, ": ", Itself())
+    containers = ("{", _listed(pair, comma), "}"), ("[", _listed(Itself(), comma), "]")
+    return Recursive(one_of(*texts, _NUMBER, "true", "false", "null", *containers))
+
+
 def _words(types: set[str]) -> list[str]:
     return [word for name, words in _PYTHON_WORDS.items() if name in types for word in words]
-
-
-def _scalars(types: set[str]) -> Node:
-    forms: dict[str, Node] = {"number": _NUMBER, "boolean": one_of("true", "false"), "null": "null"}
-    return one_of(*(forms[name] for name in sorted(types)))
 
 
 def calls_grammar(

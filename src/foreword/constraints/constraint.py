@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from foreword.constraints.calls import calls_grammar
-from foreword.constraints.grammar import Json, Maybe, Node, Regex, Through, Without, one_of
+from foreword.constraints.grammar import Foreign, Json, Maybe, Node, Regex, Through, Without, one_of
 from foreword.constraints.lark import lark
 from foreword.constraints.schema import Schema
 from foreword.constraints.structural_tag import structural_tag
@@ -96,18 +96,16 @@ class Constraint:
 
     def for_engine(self, form: ConstraintFormat) -> tuple[JsonObject | None, bool]:
         """vLLM's `structured_outputs`, and whether that covers the reasoning too."""
-        native = self._demands.native
+        demands, start = self._demands, self._start
+        answers_later = start.in_reasoning or (self._format.answer_openers and not start.in_answer)
+        if form == "auto" and (answers_later or (demands.tools and self._format.calls)):
+            is_lark = isinstance(demands.answer, Foreign) and demands.answer.is_lark and not self._must_call
+            form = "llguidance" if is_lark else "structural_tag"  # which can hold only EBNF
         if form == "llguidance":
             return {"grammar": self.llguidance}, True
-        if form == "auto" and self._demands.tools and self._format.calls:
-            form = "structural_tag"
-        elif form == "auto" and (
-            self._start.in_reasoning or (self._format.answer_openers and not self._start.in_answer)
-        ):
-            form = "structural_tag"  # an answer cannot start with the first token
         if form == "structural_tag":
-            return {"structural_tag": self.structural_tag}, True
-        return {"json": self.json_schema} if self._must_call else native, False
+            return {"structural_tag": self.structural_tag}, "structural_tag" not in (demands.native or {})
+        return {"json": self.json_schema} if self._must_call else demands.native, False
 
     @cached_property
     def _grammar(self) -> Node:

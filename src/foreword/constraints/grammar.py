@@ -37,6 +37,10 @@ class Foreign:
 
     text: str
 
+    @property
+    def is_lark(self) -> bool:
+        return "::=" not in self.text
+
 
 @dataclass(frozen=True, slots=True)
 class OneOf:
@@ -55,7 +59,19 @@ class Many:
     node: "Node"
 
 
-Node = str | tuple["Node", ...] | Json | Regex | Through | Without | Foreign | OneOf | Maybe | Many
+@dataclass(frozen=True, slots=True)
+class Recursive:
+    """Text, regexes and their combinations, in which `Itself` stands for the whole."""
+
+    node: "Node"
+
+
+@dataclass(frozen=True, slots=True)
+class Itself:
+    pass
+
+
+Node = Recursive | Itself | str | tuple["Node", ...] | Json | Regex | Through | Without | Foreign | OneOf | Maybe | Many
 
 
 def one_of(*options: Node) -> Node:

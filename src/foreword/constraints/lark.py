@@ -5,7 +5,19 @@ import re
 from importlib import import_module
 from itertools import pairwise
 
-from foreword.constraints.grammar import Foreign, Json, Many, Maybe, Node, OneOf, Regex, Through, Without
+from foreword.constraints.grammar import (
+    Foreign,
+    Itself,
+    Json,
+    Many,
+    Maybe,
+    Node,
+    OneOf,
+    Recursive,
+    Regex,
+    Through,
+    Without,
+)
 from foreword.errors import RequestError
 from foreword.tokenizer import ControlTokens
 
@@ -21,6 +33,8 @@ def _string(text: str) -> str:
 class _Writer:
     def __init__(self, tokens: ControlTokens) -> None:
         self._tokens = tokens
+        self._recursive: dict[Recursive, str] = {}
+        self._itself = ""
         self.rules: dict[tuple[str, str], str] = {}
 
     def _rule(self, body: str, options: str = "") -> str:
@@ -54,8 +68,15 @@ class _Writer:
             case Without(marker):
                 is_text = self._pieces(marker) == [marker]
                 return self._terminal(f"{_ANY} & ~({_ANY} {_string(marker)} {_ANY})") if is_text else _ANY
-            case Foreign(text):
-                return self._rule(f"%lark {{\n{_as_lark(text)}\n}}")
+            case Foreign():
+                return self._rule(f"%lark {{\n{_as_lark(node)}\n}}")
+            case Recursive(inner):
+                if node not in self._recursive:
+                    self._itself = self._recursive[node] = f"any{len(self._recursive)}"
+                    self.rules[f"({self.write(inner)})", ""] = self._itself
+                return self._recursive[node]
+            case Itself():
+                return self._itself
             case OneOf(options):
                 return self._rule(" | ".join(map(self.write, options)))
             case Maybe(inner) | Many(inner):
@@ -66,11 +87,11 @@ class _Writer:
         return self.rules.setdefault((body, ""), f"T{len(self.rules)}")
 
 
-def _as_lark(grammar: str) -> str:
-    if "::=" not in grammar:
-        return grammar
+def _as_lark(grammar: Foreign) -> str:
+    if grammar.is_lark:
+        return grammar.text
     try:
-        converted: str = import_module("llguidance.gbnf_to_lark").any_to_lark(grammar)
+        converted: str = import_module("llguidance.gbnf_to_lark").any_to_lark(grammar.text)
     except ImportError:
         raise RequestError("install llguidance to convert EBNF, or send Lark.", "structured_outputs.grammar") from None
     except Exception as error:  # the converter raises nothing narrower
@@ -80,7 +101,7 @@ def _as_lark(grammar: str) -> str:
 
 def lark(node: Node, tokens: ControlTokens) -> str:
     if isinstance(node, Foreign):
-        return _as_lark(node.text)
+        return _as_lark(node)
     writer = _Writer(tokens)
     start = writer.write(node)
     rules = (f"{name}{options}: {body}" for (body, options), name in writer.rules.items())
