@@ -28,6 +28,12 @@ def parsed(front, text, reason="stop", **fields):
     return whole
 
 
+def as_streamed(events):
+    """What a client has gathered, which has the arguments of a broken call in place of its text."""
+    shown = [it for it in events if not (isinstance(it, MalformedCall) and it.index is not None)]
+    return summary(shown), [it.name for it in events if isinstance(it, CallStart)], events[-1]
+
+
 def with_long_code(name):
     quoted = repr(CODE)[1:-1] if name == "pythonic" else json.dumps(CODE, ensure_ascii=False)[1:-1]
     return (
@@ -53,14 +59,18 @@ def test_calls_are_the_same_wherever_the_stream_is_cut(speaking, name):
 def test_any_reply_is_the_same_however_it_is_cut(speaking, name, data):
     """Pieces of a good reply in any order, with prose between."""
     front = speaking(name)
-    good = ids_of(front, "<think>\nhm\n</think>\n\nHi \n" + REPLIES[name] + "\n bye")
+    good = ids_of(front, "<think>\nhm\n</think>\n\nHi \n" + REPLIES[name] + "\n\xa0 bye")
     positions = st.integers(0, len(good))
     ids = [
         id for start, end in data.draw(st.lists(st.tuples(positions, positions), max_size=4)) for id in good[start:end]
     ]
     ids = good[: data.draw(positions)] + ids
     prompt, reason = ask(front), data.draw(st.sampled_from(["stop", "length"]))
-    assert summary(read(front, prompt, one_by_one(ids), reason)) == summary(read(front, prompt, [ids], reason))
+    hold = data.draw(st.sampled_from([0, 20, 128]))
+    whole, cut = (read(front, prompt, batches, reason, hold=hold) for batches in ([ids], one_by_one(ids)))
+    resumed = read(front, prompt, one_by_one(ids), reason, resume=True, hold=hold)
+    assert summary(cut) == summary(whole)
+    assert as_streamed(cut) == as_streamed(resumed) == as_streamed(whole)
 
 
 @every_format
@@ -147,6 +157,16 @@ def test_odd_replies(speaking, name, text, expected):
     assert parsed(speaking(name), text)[1:] == expected
 
 
+@every_format
+@pytest.mark.parametrize("odd", ["now then", "now/a.b-c:d", "now(é), 'x'=[1]", 'now"<x>'])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_tools_name_may_hold_anything(speaking, name, odd, choice):
+    tools = [*TOOLS, {"type": "function", "function": {"name": odd}}]
+    text = REPLIES[name].replace("now", json.dumps(odd, ensure_ascii=False)[1:-1] if '"now"' in REPLIES[name] else odd)
+    assert parsed(speaking(name), text, tools=tools, tool_choice=choice) == (None, None, [CALLS[0], (odd, {})])
+    assert parsed(speaking(name), REPLIES[name], tools=tools, tool_choice=choice)[2] == CALLS
+
+
 def test_markup_spelled_with_ordinary_tokens_is_text(speaking):
     front = speaking("glm-4.7")
     value = "a</arg_value></tool_call>b"
@@ -190,6 +210,10 @@ class TestStateThatThePromptLeaves:
         ("name", "prefill", "text", "expected"),
         [
             ("hermes", "Sure", " thing", (None, " thing", [])),
+            ("hermes", "a <", "b", (None, "b", [])),
+            ("llama-json", "{", '"a": 1}', (None, '"a": 1}', [])),
+            ("llama-json", '{"name": "Ann', '"}', (None, '"}', [])),
+            ("pythonic", "[", "1, 2]", (None, "1, 2]", [])),
             ("hermes", "<think>So", " far</think>ok", (" far", "ok", [])),
             (
                 "hermes",

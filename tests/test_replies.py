@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from foreword import Frontend, RequestError
 from foreword.protocol.responses import to_json
 from foreword.reply.events import Finish, Text, collect
+from foreword.reply.state import ReplyState
 from tests.formats import CALLS, REPLIES, TOOLS
 from tests.models import KINDS, oracle, oracle_ids, user, write_model
 from tests.replies import ids_of, one_by_one, read, spelled
@@ -85,6 +87,13 @@ def test_stop_strings(front, text, stops, is_kept):
         assert (collect(events).content or "") == expected
         assert reply.token_ids == spelled(front, expected)
         assert events[-1] == (Finish("stop", text[start:end]) if ends else Finish("length"))
+
+
+def test_text_flows_although_every_token_ends_inside_a_character(front):
+    reply = front.reply(front.chat(HI))
+    events = reply.feed(oracle_ids("🙂")[:1] * 500)
+    assert collect(events).content == "\ufffd" * 498
+    assert len(reply.state()) < 200
 
 
 def test_the_earliest_of_two_stops_in_one_token_wins(front):
@@ -209,3 +218,46 @@ def test_bad_input_names_its_field(front, fields, param):
     with pytest.raises(RequestError) as caught:
         front.derender_chat(fields)
     assert caught.value.param == param
+
+
+ODD_VALUES = {
+    str: ["", "x", "'", "k", "\ud800", "\udc00", "\udfff", "more", "colon", "key", "nothing", "json", "done", "call"],
+    int: [-1, 1, 300, 10**30],
+    bool: [True, False],
+    list: [[], ["\udfff"], [240], [[9, "\ud800", "", None]], [[9, "", "\udfff", None]]],
+}
+
+
+def fields_of(state):
+    for field in msgspec.structs.fields(state):
+        value = getattr(state, field.name)
+        yield from fields_of(value) if isinstance(value, msgspec.Struct) else [(state, field.name)]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "pythonic", "gemma-4", "minimax-m3"])
+@given(st.data())
+def test_a_changed_state_is_refused_or_read(speaking, name, data):
+    front, request = speaking(name), HI | {"tools": TOOLS}
+    ids = ids_of(front, REPLIES[name])
+    cut = data.draw(st.integers(0, len(ids)))
+    reply = front.reply(front.chat(request))
+    reply.feed(ids[:cut])
+    state = msgspec.convert(json.loads(reply.state()), ReplyState)
+    for owner, field in data.draw(st.lists(st.sampled_from(list(fields_of(state))), min_size=1, max_size=3)):
+        setattr(owner, field, data.draw(st.sampled_from(ODD_VALUES.get(type(getattr(owner, field)), [0, 1]))))
+    changed = {"choices": {"0": json.dumps(msgspec.to_builtins(state))}}
+    body = {"stream": True, "chat_request": request, "generate_chunk": generated(ids[cut:]), "stream_state": changed}
+    try:
+        outcome = json.loads(to_json(front.derender_chat(body)))["chunk"]["object"]
+    except RequestError as error:
+        outcome = error.param
+    assert outcome in ("chat.completion.chunk", "stream_state")
+
+
+@pytest.mark.parametrize("name", ["hermes", "pythonic"])
+def test_half_of_a_surrogate_pair_stays_an_escape(speaking, name):
+    front = speaking(name)
+    ids = ids_of(front, REPLIES[name].replace("é", "\\ud800\\udbff"))
+    chunks = stream(front.derender_chat, one_by_one(ids), chat_request=HI | {"tools": TOOLS})
+    calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    assert "\ud800\udbff" in json.loads("".join(it["function"]["arguments"] for it in calls if not it["index"]))["code"]

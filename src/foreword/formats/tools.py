@@ -12,7 +12,6 @@ class ToolChoice:
     mode: Literal["none", "auto", "required", "named"]
     schemas: dict[str, Any]
     """The parameters of each tool that may be called, by name."""
-    is_narrowed: bool = False
 
 
 def _name(tool: Any) -> str | None:
@@ -43,4 +42,4 @@ def tool_choice(request: ChatFields) -> ToolChoice:
             raise RequestError('name a tool as {"type": "function", "function": {"name": ...}}.', "tool_choice")
         if name not in schemas:
             raise RequestError(f"{name[:200]!r} is not among the tools. Name one that is.", "tool_choice")
-    return ToolChoice(mode, {name: schemas[name] for name in schemas if name in names}, is_narrowed=True)
+    return ToolChoice(mode, {name: schemas[name] for name in schemas if name in names})

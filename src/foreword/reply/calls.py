@@ -12,7 +12,7 @@ from foreword.reply.events import CallArguments, CallEnd, CallStart, Event
 from foreword.reply.patterns import SPACE, Marks
 from foreword.reply.rules import CompiledSyntax
 from foreword.reply.tagged import TaggedReader, TaggedState, tree_as_json
-from foreword.reply.values import Dialect, Malformed, ValueReader, ValueState
+from foreword.reply.values import JSON_RUN, Dialect, Malformed, ValueReader, ValueState
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args")
 NAME_KEYS = ("name", "tool_name")
@@ -58,15 +58,27 @@ class CallReader:
         schema = schemas.get(state.name)
         self._tags = syntax.tags and TaggedReader(state.tagged, syntax.tags, syntax.string_type, schema, marks)
 
+    def passes(self, text: str, events: list[Event]) -> bool:
+        """Takes the usual piece of a long call, which lies within a JSON string and needs no change."""
+        state = self._state
+        is_in_string = state.is_started and state.value.quote and self._syntax.source.body == "json"
+        if not (is_in_string and text and text.isascii() and JSON_RUN.fullmatch(text)):
+            return False
+        state.written.append(text)
+        events.append(CallArguments(state.index, text))
+        return True
+
     def read(self, text: str, position: int, events: list[Event], is_over: bool) -> int:
         """Raises `Malformed`. `is_over` says that the model has ended its turn by itself."""
         state = self._state
         if not state.has_arguments:
             out: list[str] = []
-            position = self._arguments(text, position, out, is_over)
-            piece = "".join(out)
-            # The last brace waits for the call's end, so that a broken call never has valid arguments.
-            self._give(piece[:-1] if state.has_arguments else piece, events)
+            try:
+                position = self._arguments(text, position, out, is_over)
+            finally:  # whether a broken call has started must not depend on where the stream was cut
+                piece = "".join(out)
+                # The last brace waits for the call's end, so that a broken call never has valid arguments.
+                self._give(piece[:-1] if state.has_arguments else piece, events)
             if not state.has_arguments:
                 return position
         start = SPACE.match(text, position).end()  # type: ignore[union-attr]

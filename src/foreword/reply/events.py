@@ -80,7 +80,7 @@ def collect(events: Iterable[Event]) -> WholeReply:
     reasoning: list[str] = []
     start, arguments = CallStart(0, "", ""), [""]
     for event in events:
-        if isinstance(event, Text | MalformedCall):
+        if isinstance(event, (Text, MalformedCall)):
             content.append(event.text)
         elif isinstance(event, Reasoning):
             reasoning.append(event.text)

@@ -31,6 +31,8 @@ class ParserState(Struct, omit_defaults=True):
     has_content: bool = False
     may_skip_reasoning: bool = False
     """The prompt opened the reasoning, but a plain schema may force the model straight into JSON."""
+    prefilled: int = 0
+    """Characters of the prefill that were held as the possible start of markup. They are not given out as text."""
     calls_started: int = 0
     calls_ended: int = 0
     call: CallState | None = None
@@ -54,7 +56,10 @@ class Parser:
         state = self.state
         if state.buffer:
             text = state.buffer + text
-        elif text and not ending and not state.follows_markup and text[-1] not in " \t\r\n":
+        elif self._call:
+            if not ending and self._call.passes(text, events):
+                return None
+        elif text and not ending and not state.follows_markup and not text[-1].isspace():
             # The usual piece is in the midst of prose.
             if state.mode == "text" and not self._rules.next_in_text.search(text):
                 return events.append(Text(self._spell(text)))
@@ -86,7 +91,16 @@ class Parser:
             return True
         if rule.action == "object":
             return match["key"] in _CALL_KEYS and not self._named
-        return match.groupdict().get("name", self._named) in self._schemas
+        return self._name(match) in self._schemas
+
+    def _name(self, match: re.Match[str]) -> str:
+        spelled = match.groupdict().get("name", self._named)
+        return self._rules.names.get(spelled, spelled)
+
+    def _new_text(self, text: str) -> str:
+        old = self.state.prefilled
+        self.state.prefilled = max(0, old - len(text))
+        return self._spell(text[old:])
 
     def _at_start(self, text: str, position: int, events: list[Event], ending: Ending | None) -> int:
         state = self.state
@@ -133,7 +147,7 @@ class Parser:
         layout = None
         if not ending or end < len(text):
             layout = _LAYOUT_AT_END.search(text, max(position, end - MAX_SPACE), end)
-        if piece := self._spell(text[position : layout.start() if layout else end]):
+        if piece := self._new_text(text[position : layout.start() if layout else end]):
             events.append(Reasoning(piece) if is_reasoning else Text(piece))
             state.has_content |= not is_reasoning
         if found and found is not _WAIT:
@@ -158,21 +172,20 @@ class Parser:
         state = self.state
         state.follows_markup, state.follows_call = True, None
         if rule.action not in ("call", "object"):
-            state.mode = "reasoning" if rule.action == "think" else "start"
+            state.mode, state.prefilled = "reasoning" if rule.action == "think" else "start", 0
             return match.end()
-        syntax, slots = self._rules.syntaxes[rule.syntax], match.groupdict()
-        end = match.end()
+        syntax, end = self._rules.syntaxes[rule.syntax], match.end()
         if rule.action == "object":
             end = match.string.rindex("{", match.start(), match.start("key"))
         elif syntax.source.body not in ("tagged", "tree"):
             end -= 1
-        name = "" if rule.action == "object" else slots.get("name", self._named)
+        name = "" if rule.action == "object" else self._name(match)
         state.mode = "call"
         state.call = CallState(
             rule.syntax,
             state.calls_started,
             name,
-            call_id(syntax, slots),
+            call_id(syntax, match.groupdict()),
             is_whole_object=rule.action == "object",
             written=[match.string[match.start() : end]],
             value=ValueState("keywords" if syntax.source.body == "keywords" else "value"),
@@ -189,15 +202,18 @@ class Parser:
                 raise Malformed(len(text))
         except Malformed as error:
             end = error.position
-            written = self._spell("".join(call.written) + text[position:end])
-            is_call = call.name or self._rules.syntaxes[call.syntax].is_marked
-            events.append(MalformedCall(written, call.index if call.is_started else None) if is_call else Text(written))
+            written = "".join(call.written) + text[position:end]
+            if call.name or self._rules.syntaxes[call.syntax].is_marked:
+                events.append(MalformedCall(self._spell(written), call.index if call.is_started else None))
+                state.prefilled = 0
+            else:
+                events.append(Text(self._new_text(written)))
             state.mode, state.follows_markup, state.has_content = "text", False, True
         else:
             if not reader.is_done:
                 call.written.append(text[position:end])
                 return end
-            state.mode, state.follows_call = "start", call.syntax
+            state.mode, state.follows_call, state.prefilled = "start", call.syntax, 0
             state.calls_ended += 1
         state.calls_started += call.is_started
         state.call = self._call = None

@@ -5,7 +5,7 @@ merely spells the token is never taken for it.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from foreword.formats.syntax import SLOT, literals
@@ -23,6 +23,7 @@ _SLOTS = {
     "key": rf"[^\n{_MARKS}]{{1,256}}?",
     "type": r"\w{1,16}",
 }
+is_usual_name = re.compile(_SLOTS["name"]).fullmatch
 
 
 class Marks:
@@ -44,8 +45,8 @@ class Marks:
 class Pattern:
     """`full` matches the text. `partial` matches any start of it that runs to the end of what has come so far."""
 
-    def __init__(self, text: str) -> None:
-        atoms = _atoms(text.strip())
+    def __init__(self, text: str, odd_names: Sequence[str] = ()) -> None:
+        atoms = _atoms(text.strip(), odd_names)
         self.is_empty = not atoms
         self.full = re.compile("".join(atoms))
         unnamed = [re.sub(r"\(\?P<\w+>", "(?:", atom) for atom in atoms]
@@ -61,12 +62,21 @@ def finder(patterns: Iterable[Pattern]) -> re.Pattern[str]:
     return re.compile("|".join(pattern.either for pattern in patterns if not pattern.is_empty) or "(?!)")
 
 
-def _atoms(text: str) -> list[str]:
+def _name_slot(odd_names: Sequence[str]) -> str:
+    """Any usual name, or a declared one that looks like markup or prose. None is cut short while one may go on."""
+    if not odd_names:
+        return _SLOTS["name"]
+    whole = map(re.escape, sorted(odd_names, key=len, reverse=True))
+    begun = "|".join("".join(rf"(?:{re.escape(character)}|\Z)" for character in name) for name in odd_names)
+    return rf"(?:{begun})\Z|(?!(?:{begun})\Z)(?:{'|'.join(whole)}|{_SLOTS['name']})"
+
+
+def _atoms(text: str, odd_names: Sequence[str]) -> list[str]:
     atoms: list[str] = []
     named: set[str] = set()
     previous = ""
     end = re.escape(literals(text)[-1].rstrip("{( ")) or "(?!)"
-    slots = {**_SLOTS, "any": rf"(?:(?!{end})[^\n]){{0,96}}?"}
+    slots = {**_SLOTS, "name": _name_slot(odd_names), "any": rf"(?:(?!{end})[^\n]){{0,96}}?"}
     for position, piece in enumerate(SLOT.split(text)):
         for character in ["w"] if position % 2 else piece:
             in_word = (previous + character).replace("_", "w").isalnum()

@@ -7,12 +7,15 @@ from foreword.formats.syntax import ReplyFormat
 from foreword.formats.tools import ToolChoice, tool_choice
 from foreword.protocol.requests import ChatFields, PromptRequest
 from foreword.reply.parser import Parser
+from foreword.reply.patterns import is_usual_name
 from foreword.reply.pieces import Pieces
-from foreword.reply.reply import Reply, ReplySettings, ReplyState, load_state
+from foreword.reply.reply import Reply, ReplySettings
 from foreword.reply.rules import Calls, rules_for
+from foreword.reply.state import ReplyState, load_state
 
 HOLD = 128
 """Characters of arguments up to which a call is given out whole, so that a cut-off one is never seen."""
+_LONGEST_NAME = 256
 _PLAIN = ReplyFormat()
 _NO_TOKENS: frozenset[tuple[str, int]] = frozenset()
 _NO_CHOICE = ToolChoice("none", {})
@@ -43,7 +46,8 @@ class Replies:
         is_forced = calls in ("required", "named")
         # A grammar may make the model spell its markup with ordinary tokens.
         tokens = _NO_TOKENS if is_forced or not is_chat else self._tokens_in(format)
-        rules = rules_for(format if is_chat else _PLAIN, calls, tokens)
+        odd_names = tuple(name for name in choice.schemas if len(name) <= _LONGEST_NAME and not is_usual_name(name))
+        rules = rules_for(format if is_chat else _PLAIN, calls, tokens, odd_names)
         stop_ids = request.stop_token_ids or ()
         skips_special = calls == "none" if request.skip_special_tokens is None else request.skip_special_tokens
         settings = ReplySettings(
@@ -70,7 +74,8 @@ class Replies:
             # The prefill sets the state. It is not given out again, except as part of a call that it has begun.
             prefill = rules.marks.mark(start.prefill.lstrip())
             Parser(parser, rules, choice.schemas, settings.named_tool, len(prefill) * 6).feed(prefill, [])
-            parser.buffer = parser.buffer if parser.buffer.strip() or parser.call else ""
+            parser.buffer = parser.buffer if parser.call else parser.buffer.lstrip()
+            parser.prefilled = len("".join(parser.call.written if parser.call else ()) + parser.buffer)
             parser.calls_started = parser.calls_ended = 0
             if parser.call:
                 parser.call.index = 0

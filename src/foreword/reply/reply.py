@@ -1,20 +1,18 @@
 """One reply, read incrementally: detokenize, apply the stops, parse."""
 
-import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-from msgspec import Struct, field
-
 from foreword.errors import RequestError
 from foreword.protocol.replies import TokenLogprob
 from foreword.reply.events import Event, Finish, Tokens
-from foreword.reply.parser import Parser, ParserState
+from foreword.reply.parser import Parser
 from foreword.reply.pieces import Pieces, whole_characters
 from foreword.reply.rules import Rules
+from foreword.reply.state import ReplyState, Waiting, save_state
 
 
 @dataclass(slots=True)
@@ -35,26 +33,6 @@ class ReplySettings:
     gives_ids: bool
 
 
-class _Waiting(Struct, array_like=True):
-    """A token that is held back, as it may be part of a stop string or of a character."""
-
-    id: int
-    text: str
-    mark: str
-    logprob: TokenLogprob | None
-
-
-class ReplyState(Struct, omit_defaults=True):
-    parser: ParserState = field(default_factory=ParserState)
-    starts_text: bool = False
-    partial: list[int] = []
-    """The bytes of a character that has only begun."""
-    waiting: list[_Waiting] = []
-    count: int = 0
-    offset: int = 0
-    finish: Finish | None = None
-
-
 class Reply:
     """Feed it token ids as they come, then call `finish`. Both give events, and neither does I/O."""
 
@@ -64,7 +42,7 @@ class Reply:
         self._parser = Parser(state.parser, settings.rules, settings.schemas, settings.named_tool, settings.hold)
         self._ordinary = settings.pieces.ordinary
         self._stop_ids = settings.stop_ids
-        stops = settings.stop_strings
+        self._stops = stops = sorted(settings.stop_strings)
         self._stop = re.compile("|".join(map(re.escape, sorted(stops, key=len)))) if stops else None
         self._stop_starts = frozenset(stop[0] for stop in stops)
         self.token_ids: list[int] = []
@@ -95,7 +73,7 @@ class Reply:
                 self.token_ids += ids
                 self._parser.feed(text, events)
                 return events
-        ready: list[_Waiting] = []
+        ready: list[Waiting] = []
         finish = None
         for position, token_id in enumerate(ids):
             if finish := self._take(token_id, logprobs[position] if logprobs else None, ready):
@@ -110,7 +88,7 @@ class Reply:
             self._release(self._flush(), events, Finish(reason, stop_reason))
         return events
 
-    def _take(self, token_id: int, logprob: TokenLogprob | None, ready: list[_Waiting]) -> Finish | None:
+    def _take(self, token_id: int, logprob: TokenLogprob | None, ready: list[Waiting]) -> Finish | None:
         state, settings = self._state, self._settings
         data, mark = settings.pieces.bytes_of(token_id), settings.rules.marks.of_id.get(token_id, "")
         state.count += 1
@@ -118,7 +96,7 @@ class Reply:
         if token_id in self._stop_ids and may_stop:
             is_shown = settings.keeps_stop and not (settings.skips_special and token_id in settings.pieces.special)
             text = data.decode(errors="replace") if is_shown else ""
-            ready += [*self._flush(), _Waiting(token_id, text, mark, logprob)]
+            ready += [*self._flush(), Waiting(token_id, text, mark, logprob)]
             return Finish("stop", token_id if token_id in settings.requested_stop_ids else None)
         if settings.skips_special and not mark and token_id in settings.pieces.special:
             data = b""
@@ -129,15 +107,16 @@ class Reply:
         if mark and state.partial:
             state.waiting[-1].text, text = state.waiting[-1].text + "\ufffd", data.decode()
         state.partial = list(partial)
-        state.waiting.append(_Waiting(token_id, text, mark, logprob))
+        state.waiting.append(Waiting(token_id, text, mark, logprob))
         if self._stop:
             return self._apply_stops(self._stop, ready, len(text) if may_stop else 0)
-        if not partial:
-            ready += state.waiting
-            state.waiting.clear()
+        if text or not partial:
+            count = len(state.waiting) - bool(partial)
+            ready += state.waiting[:count]
+            del state.waiting[:count]
         return None
 
-    def _apply_stops(self, stop: re.Pattern[str], ready: list[_Waiting], new: int) -> Finish | None:
+    def _apply_stops(self, stop: re.Pattern[str], ready: list[Waiting], new: int) -> Finish | None:
         state, settings = self._state, self._settings
         text = "".join([token.text for token in state.waiting])
         found = stop.search(text) if new else None
@@ -148,13 +127,12 @@ class Reply:
             for token in state.waiting:
                 if room > 0:
                     is_cut = room < len(token.text)
-                    ready.append(_Waiting(token.id, token.text[:room], "" if is_cut else token.mark, token.logprob))
+                    ready.append(Waiting(token.id, token.text[:room], "" if is_cut else token.mark, token.logprob))
                 room -= len(token.text)
             state.waiting, state.partial = [], []
             return Finish("stop", found[0])
         starts = (position for position, character in enumerate(text) if character in self._stop_starts)
-        is_possible = (at for at in starts if any(it.startswith(text[at:]) for it in settings.stop_strings))
-        room = next(is_possible, len(text))
+        room = next((at for at in starts if self._may_begin_stop(text[at:])), len(text))
         count = end = 0
         for position, token in enumerate(state.waiting, 1):
             end += len(token.text)
@@ -167,14 +145,18 @@ class Reply:
         del state.waiting[:count]
         return None
 
-    def _flush(self) -> list[_Waiting]:
+    def _may_begin_stop(self, text: str) -> bool:
+        after = bisect_left(self._stops, text)
+        return after < len(self._stops) and self._stops[after].startswith(text)
+
+    def _flush(self) -> list[Waiting]:
         state = self._state
         if state.partial and state.waiting:
             state.waiting[-1].text += whole_characters(bytes(state.partial), is_last=True)[0]
         ready, state.waiting, state.partial = state.waiting, [], []
         return ready
 
-    def _release(self, ready: list[_Waiting], events: list[Event], finish: Finish | None) -> None:
+    def _release(self, ready: list[Waiting], events: list[Event], finish: Finish | None) -> None:
         state = self._state
         text = "".join([token.mark or token.text for token in ready])
         has_ended = finish is not None and finish.reason == "stop" and not isinstance(finish.stop_reason, str)
@@ -196,22 +178,4 @@ class Reply:
 
     def state(self) -> str:
         """All that `Frontend.reply` needs to go on in another process. Its size does not grow with the reply."""
-        saved = msgspec.to_builtins(self._state)
-        call = self._state.parser.call
-        if call and call.is_started:
-            saved["parser"]["call"]["written"] = []  # the client has that text, as arguments
-        return json.dumps(saved, separators=(",", ":"))  # unlike msgspec, it takes the lone surrogates of marks
-
-
-def load_state(text: str, rules: Rules) -> ReplyState:
-    try:
-        state = msgspec.convert(json.loads(text), ReplyState)
-        parser, call = state.parser, state.parser.call
-        bytes(state.partial)
-    except (ValueError, RecursionError):
-        pass
-    else:
-        used = {parser.follows_call, call and call.syntax} - {None}
-        if used <= set(range(len(rules.syntaxes))) and (parser.mode == "call") == (call is not None):
-            return state
-    raise RequestError("it is not a state that this model and request gave. Send it back unchanged.", "stream_state")
+        return save_state(self._state)

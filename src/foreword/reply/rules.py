@@ -1,7 +1,8 @@
 """Compiles a format into the rules that the parser tries."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
@@ -57,8 +58,12 @@ class CompiledSyntax:
 
 
 class Rules:
-    def __init__(self, format: ReplyFormat, calls: Calls, token_ids: Mapping[str, int]) -> None:
+    def __init__(
+        self, format: ReplyFormat, calls: Calls, token_ids: Mapping[str, int], odd_names: Sequence[str] = ()
+    ) -> None:
         """Tokens in `token_ids` count as markup only when the model writes them as those ids."""
+        self.names = {json.dumps(it, ensure_ascii=False)[1:-1]: it for it in odd_names} | {it: it for it in odd_names}
+        """The tools whose names a call's head would not take as a matter of course, by their spellings."""
         sources = list(format.calls if calls != "none" else ())
         in_use = "\0".join(replace(format, calls=tuple(sources)).texts)
         self.marks = marks = Marks({token: id for token, id in token_ids.items() if token in in_use})
@@ -67,7 +72,8 @@ class Rules:
 
         def rule(text: str, action: Action, syntax: int = 0) -> Rule:
             lead = "".join(marks.mark(literals(text)[0]).split())
-            return Rule(compiled(marks.mark(text)), action, syntax, marks.mark(first_marker(text)), lead)
+            pattern = compiled(marks.mark(text), tuple(self.names) if "{name}" in text else ())
+            return Rule(pattern, action, syntax, marks.mark(first_marker(text)), lead)
 
         opening: list[Rule] = []
         closing: list[Rule] = []
@@ -98,5 +104,7 @@ class Rules:
 
 
 @lru_cache(maxsize=128)
-def rules_for(format: ReplyFormat, calls: Calls, token_ids: frozenset[tuple[str, int]]) -> Rules:
-    return Rules(format, calls, dict(token_ids))
+def rules_for(
+    format: ReplyFormat, calls: Calls, token_ids: frozenset[tuple[str, int]], odd_names: tuple[str, ...]
+) -> Rules:
+    return Rules(format, calls, dict(token_ids), odd_names)

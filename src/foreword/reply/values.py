@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -16,7 +17,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _WORD = re.compile(rf"[^,\]}})\n\udc00-\udfff]{{0,{_MAX_WORD}}}")
 _KEY = re.compile(rf"[^:=,\[\]{{}}()\n\udc00-\udfff]{{0,{_MAX_WORD}}}")
-_JSON_RUN = re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
+JSON_RUN = re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
 _PYTHON_RUN = {quote: re.compile(rf"[^{quote}\\]*") for quote in "'\""}
 _ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[^uxU])")
 _OPEN_ESCAPE = re.compile(r"\\(?:[uxU][0-9a-fA-F]{0,7})?\Z")
@@ -39,6 +40,10 @@ class ValueState(Struct, omit_defaults=True):
     in_key: bool = False
     may_close: bool = False
     owes_comma: bool = False
+
+    def is_possible(self, quotes: Sequence[str]) -> bool:
+        is_inside = self.expects in ("key", "colon", "more") or (self.quote and self.in_key)
+        return {*self.stack} <= _CLOSERS.keys() and self.quote in ("", *quotes) and bool(self.stack or not is_inside)
 
 
 def escaped(text: str) -> str:
@@ -75,13 +80,13 @@ class ValueReader:
             end = end if end >= 0 else max(position, len(text) - len(state.quote) + 1)
             out.append(escaped(self._spell(text[position:end])))
             return end
-        run = (_JSON_RUN if self._dialect == "json" else _PYTHON_RUN[state.quote]).match(text, position)
+        run = (JSON_RUN if self._dialect == "json" else _PYTHON_RUN[state.quote]).match(text, position)
         if run and run[0]:
             piece = run[0] if self._dialect == "json" else escaped(run[0])
             out.append(piece if piece.isascii() else re.sub("[\udc00-\udfff]", self._escaped_mark, piece))
             return run.end()
         if self._dialect == "python" and (escape := _ESCAPE.match(text, position)):
-            out.append(_python_escape(escape[0]))
+            out.append(_python_escape(self._spell(escape[0])))
             return escape.end()
         if _OPEN_ESCAPE.match(text, position):
             return position
