@@ -7,6 +7,7 @@ import click
 
 from foreword import __version__
 from foreword.cli import display, options, reading
+from foreword.cli.capi import capi
 from foreword.cli.serve import serve
 
 if TYPE_CHECKING:
@@ -117,3 +118,4 @@ def info(model: str, as_json: bool, load_options: LoadOptions) -> None:
 
 
 foreword.add_command(serve)
+foreword.add_command(capi)
