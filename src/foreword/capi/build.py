@@ -107,7 +107,7 @@ def _c_string(text: str) -> str:
 
 def _compile(compiler: list[str], python_flags: list[str], work: Path) -> None:
     sources = [*sorted(_SHIM.glob("*.c")), work / "bridge.c"]
-    flags = ["-shared", "-fPIC", "-O2", "-DNDEBUG", "-pthread", f"-I{_SHIM}", f"-I{work}"]
+    flags = ["-shared", "-fPIC", "-O3", "-DNDEBUG", "-pthread", f"-I{_SHIM}", f"-I{work}"]
     # nodelete: Python cannot be unloaded, so dlclose must leave the library in place.
     linking = ["-Wl,-soname,libforeword.so,-z,nodelete", "-Xlinker", f"--version-script={work / 'exports.map'}", "-ldl"]
     command = [*compiler, *flags, *map(str, sources), *python_flags, *linking, "-o", str(work / "libforeword.so")]

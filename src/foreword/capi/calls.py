@@ -39,7 +39,7 @@ class Operations:
         constraint = None
         if prompt.constraint and call.flag:
             constraint = constraint_json(prompt.constraint, model.constraint_format)
-        self._answer(call, (prompt.text or "").encode(), prompt.token_ids, constraint)
+        self._answer(call, prompt.text, prompt.token_ids, constraint)
 
     def render(self, call: Call) -> None:
         front = self._models.get(call.handle).front
@@ -53,7 +53,7 @@ class Operations:
         model, ids = self._models.get(call.handle), self._ids(call)
         if call.flag:
             ids = [token_id for token_id in ids if token_id not in model.special_ids]
-        self._answer(call, model.front.decode(ids).encode())
+        self._answer(call, model.front.decode(ids))
 
     def create_reply(self, call: Call) -> None:
         front = self._models.get(call.handle).front
@@ -84,12 +84,11 @@ class Operations:
         return self._ffi.unpack(call.ids, call.ids_len) if call.ids_len else []
 
     def _answer(
-        self, call: Call, text: bytes | None = None, ids: TokenIds | None = None, constraint: bytes | None = None
+        self, call: Call, text: str | bytes | None = None, ids: TokenIds | None = None, constraint: bytes | None = None
     ) -> None:
-        null = self._ffi.NULL
-        text_part = (null, 0) if text is None else (text, len(text))
-        ids_part = (null, 0) if ids is None else (ids.tobytes(), len(ids))
-        self._lib.succeed(call, *text_part, *ids_part, constraint or null)
+        data = b"" if ids is None else ids.tobytes()
+        text_id, constraint_id = 0 if text is None else id(text), 0 if constraint is None else id(constraint)
+        self._lib.succeed(call, text_id, data, len(data) // 4, constraint_id)
 
 
 NAMES = [name for name in vars(Operations) if not name.startswith("_")]

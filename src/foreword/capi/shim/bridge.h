@@ -22,6 +22,6 @@ struct Call {
     char *constraint_out;
 };
 
-/* Each copies its arguments and sets the status. Null pointers stand for outputs that the operation does not have. */
-void succeed(Call *call, const char *text, size_t text_len, const void *ids, size_t ids_len, const char *constraint);
+/* Each copies its arguments and sets the status. A text or constraint is the id() of a str or bytes object, or 0. */
+void succeed(Call *call, uintptr_t text, const void *ids, size_t ids_len, uintptr_t constraint);
 void fail(Call *call, int status, const char *message);

@@ -13,3 +13,5 @@ void run_on_deep_stack(Call *call);
 void without_gil(void (*wait)(void *), void *argument);
 
 bool is_utf8(const char *text);
+/* A copy of a Python str or bytes object, or NULL without memory. They are immutable, so this needs no GIL. */
+char *copy_as_utf8(uintptr_t object, size_t *size);

@@ -1,5 +1,6 @@
-/* Checks input. Decoding it in Python just for that would add a tenth to a long request. */
-#include <string.h>
+/* Checks and writes UTF-8, in blocks where it is ASCII. Python's codecs take a text with one curly quote character by
+ * character, which adds a tenth to a long request each way. */
+#include <Python.h>
 
 #include "shim.h"
 
@@ -36,4 +37,52 @@ bool is_utf8(const char *text) {
         }
     }
     return true;
+}
+
+static unsigned char *write_character(unsigned char *out, Py_UCS4 code) {
+    static const unsigned char LEADS[] = {0x00, 0xC0, 0xE0, 0xF0};
+    int more = (code > 0x7F) + (code > 0x7FF) + (code > 0xFFFF);
+    *out++ = LEADS[more] | code >> 6 * more;
+    while (more--) *out++ = 0x80 | (code >> 6 * more & 0x3F);
+    return out;
+}
+
+/* Inlined for each width of character, so that the compiler can vectorize the loop over a block. */
+__attribute__((always_inline)) static inline size_t write_characters(unsigned char *restrict start, int width,
+                                                                     const void *restrict data, size_t length) {
+    unsigned char *out = start;
+    size_t at = 0;
+    for (; length - at >= BLOCK; at += BLOCK) {
+        Py_UCS4 seen = 0;
+        for (size_t i = 0; i < BLOCK; i++) {
+            Py_UCS4 code = PyUnicode_READ(width, data, at + i);
+            seen |= code;
+            out[i] = (unsigned char)code;
+        }
+        if (seen < 0x80)
+            out += BLOCK;
+        else
+            for (size_t i = 0; i < BLOCK; i++) out = write_character(out, PyUnicode_READ(width, data, at + i));
+    }
+    for (; at < length; at++) out = write_character(out, PyUnicode_READ(width, data, at));
+    return out - start;
+}
+
+char *copy_as_utf8(uintptr_t object, size_t *size) {
+    PyObject *text = (PyObject *)object;
+    bool is_bytes = PyBytes_Check(text), is_encoded = is_bytes || PyUnicode_IS_ASCII(text);
+    const void *data = is_bytes ? PyBytes_AS_STRING(text) : PyUnicode_DATA(text);
+    size_t length = is_bytes ? PyBytes_GET_SIZE(text) : PyUnicode_GET_LENGTH(text);
+    int width = is_encoded ? 0 : PyUnicode_KIND(text);
+    size_t most = length * (width + 1); /* a character takes at most one byte more than Python gives it */
+    unsigned char *out = malloc(most + 1);
+    if (!out) return NULL;
+    if (is_encoded) memcpy(out, data, length);
+    *size = width == 1   ? write_characters(out, 1, data, length)
+            : width == 2 ? write_characters(out, 2, data, length)
+            : width == 4 ? write_characters(out, 4, data, length)
+                         : length;
+    out[*size] = 0;
+    char *fitted = *size < most ? realloc(out, *size + 1) : NULL;
+    return fitted ? fitted : (char *)out;
 }
