@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import struct
 import subprocess
 import tempfile
 import time
@@ -14,16 +13,13 @@ from functools import cache
 from pathlib import Path
 from statistics import median, quantiles
 
-import numpy as np
-
 from benchmarks.compare import compare
 from benchmarks.corpus import MODEL_CONFIGS, assemble_model, load_corpus
-from benchmarks.sample import Contender, Sample, fingerprint
+from benchmarks.sample import Contender, Fingerprint, Sample, fingerprint
 from benchmarks.workloads import Author, Batch
 from foreword import Frontend
 from foreword.capi.build import build
 
-_RECORD = struct.Struct("=di")
 _load = cache(Frontend.load)
 
 
@@ -46,30 +42,20 @@ def from_python(folder: Path) -> Iterator[Contender]:
 @contextmanager
 def from_c(folder: Path, work: Path) -> Iterator[Contender]:
     build(work)
-    program, results = work / "caller", work / "results"
-    flags = [f"-I{work}", f"-L{work}", f"-Wl,-rpath,{work}", "-lforeword"]
+    program = work / "caller"
+    flags = [f"-I{work}", f"-L{work}", f"-Wl,-rpath,{work}", "-lforeword", "-l:libz.so.1"]
     subprocess.run(["cc", "-O2", Path(__file__).with_suffix(".c"), *flags, "-o", program], check=True)
-    with subprocess.Popen([program, folder, results], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+    with subprocess.Popen([program, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
 
         def measure(batch: Batch) -> Sample:
             assert caller.stdin and caller.stdout
             caller.stdin.write(b"\n".join([*batch.bodies, b"\n"]))
             caller.stdin.flush()
-            if not caller.stdout.readline():
+            if not (answer := caller.stdout.readline().split()):
                 raise SystemExit("The C program failed.")
-            return _read_results(results.read_bytes())
+            return Sample(float(answer[0]), list(map(Fingerprint, map(int, answer[1::2]), map(int, answer[2::2]))))
 
         yield measure
-
-
-def _read_results(data: bytes) -> Sample:
-    spent, fingerprints, position = 0.0, [], 0
-    while position < len(data):
-        seconds, count = _RECORD.unpack_from(data, position)
-        ids = np.frombuffer(data, np.uint32, count, position + _RECORD.size)
-        fingerprints.append(fingerprint(ids))
-        spent, position = spent + seconds, position + _RECORD.size + ids.nbytes
-    return Sample(spent, fingerprints)
 
 
 def _row(workload: str, history: dict[str, list[Sample]]) -> str:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from foreword.errors import ForewordError
 
 T = TypeVar("T")
-_numbers = count(0x10000, 16)  # Go's runtime rejects pointers into the first page
+_numbers = count(0x10000)  # Go's runtime rejects pointers into the first page
 
 
 class HandleError(ForewordError):

@@ -134,9 +134,9 @@ int foreword_reply_feed(ForewordReply *reply, const uint32_t *token_ids, size_t 
 }
 
 int foreword_reply_finish(ForewordReply *reply, const char *reason, char **events_json_out, char **error_out) {
-    Call call = {python_finish_reply, .handle = (uintptr_t)reply, .text = reason ? reason : "stop"};
+    Call call = {python_finish_reply, .handle = (uintptr_t)reply, .text = reason};
     REQUIRED(reply);
-    OPTIONAL_TEXT(reason);
+    REQUIRED_TEXT(reason);
     REQUIRED(events_json_out);
     return run_for_text(&call, events_json_out, error_out);
 }

@@ -69,7 +69,7 @@ int foreword_reply_create(const char *request_json, ForewordTokenizer *handle, F
                           char **error_out);
 int foreword_reply_feed(ForewordReply *reply, const uint32_t *token_ids, size_t token_ids_len, char **events_json_out,
                         char **error_out);
-/* reason is the engine's, such as "length". NULL means "stop". */
+/* reason is the engine's, such as "stop" or "length". */
 int foreword_reply_finish(ForewordReply *reply, const char *reason, char **events_json_out, char **error_out);
 void foreword_reply_free(ForewordReply *reply);
 

@@ -9,6 +9,7 @@
 #include "shim.h"
 
 #include "environment.h" /* generated: INTERPRETER, and START_CODE, which is start.py with this environment's values */
+#include "operations.h"
 
 #define SERIES Py_STRINGIFY(PY_MAJOR_VERSION) "." Py_STRINGIFY(PY_MINOR_VERSION)
 
@@ -68,6 +69,14 @@ static bool import_foreword(void) {
     return is_imported;
 }
 
+/* cffi connects the operations on the first call to one. Freeing no reply is a call that does nothing else. */
+static bool connect_operations(void) {
+    Call call = {.status = FOREWORD_UNKNOWN_ERROR};
+    python_free_reply(&call);
+    free(call.error);
+    return !call.status || refuse("it does not match the installed Foreword or cffi");
+}
+
 static void note_shutdown(void) {
     refuse("the host has shut Python down");
     is_ready = false;
@@ -78,7 +87,7 @@ static void start(void) {
     if (strncmp(Py_GetVersion(), SERIES ".", strlen(SERIES ".")))
         refuse("it was built for Python " SERIES ", and this process runs another version");
     else if ((Py_IsInitialized() || start_interpreter()) && import_foreword())
-        is_ready = true;
+        is_ready = connect_operations();
     if (is_ready) Py_AtExit(note_shutdown);
 }
 

@@ -1,0 +1,3 @@
+module foreword
+
+go 1.21
