@@ -86,7 +86,7 @@ def _generated_sources() -> dict[str, str]:
 
 def _bridge(operations: str) -> str:
     try:
-        from cffi import FFI
+        from cffi import FFI  # type: ignore[import-untyped]
     except ImportError:
         raise BuildError("The C library needs the extra `capi`. In a clone, run: pip install '.[capi]'") from None
     ffi = FFI()

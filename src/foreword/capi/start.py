@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 
 def start(folders: list[str], version: str) -> str:
-    """Import what the library calls, and say what went wrong, if anything. `folders` held the packages at build time."""
+    """Import what the library calls, and say what went wrong, if anything. `folders` are those of the build."""
     try:
         if not (find_spec("foreword") and find_spec("_cffi_backend")):  # a host's own Python, or a user's site
             for folder in folders:

@@ -90,12 +90,13 @@ def test_memory_stays_flat(host, folder, calls, stack):
     rows = [
         list(map(int, line.split())) for line in run(host, "repeat", folder, str(calls), stack, input=lines(requests))
     ]
-    (_, _, resident_before, heap_before), (made, failed, resident, heap) = rows[1], rows[-1]
-    print(f"{made} calls, {failed} failed: resident {resident - resident_before:+} B, heap {heap - heap_before:+} B")
-    assert made >= calls and made / 4 < failed < made * 3 / 4
-    # One smallest allocation lost by one kind of call in nine would come to over 3 bytes a call.
-    assert heap - heap_before < calls
-    assert resident - resident_before < 1 << 20
+    made, failed, resident, heap = zip(*rows, strict=True)
+    # The least of three readings, as one may catch a thread of the library that has not yet ended.
+    resident, heap = (min(readings[-3:]) - min(readings[1:4]) for readings in (resident, heap))
+    print(f"{made[-1]} calls, {failed[-1]} failed: resident {resident:+} B, heap {heap:+} B")
+    assert made[-1] >= calls and calls / 4 < failed[-1] < calls * 3 / 4
+    assert heap < calls / 2  # the smallest allocation, lost by one kind of call, would come to four times this
+    assert resident < 1 << 20
 
 
 @pytest.mark.skipif(not corpus.IS_SET, reason="FOREWORD_TEST_DATA is not set")
