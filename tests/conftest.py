@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from foreword import Frontend
 from tests.formats import load_format
-from tests.models import TOOLS_TEMPLATE, write_model
+from tests.models import TOOLS_TEMPLATE, write_model, write_vision_model
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200, suppress_health_check=list(HealthCheck)
@@ -28,6 +28,16 @@ def load(tmp_path_factory):
         return Frontend.load(folders(kind), chat_template=template, **options)
 
     return load
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    return write_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="session")
+def seeing(vision_folder):
+    return Frontend.load(vision_folder)
 
 
 @pytest.fixture(scope="session")

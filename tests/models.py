@@ -1,11 +1,15 @@
 """Small real tokenizers of each kind, trained on the spot, and transformers as the reference."""
 
+import base64
+import io
 import json
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
 import tokenizers
+from PIL import Image
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -73,6 +77,38 @@ def write_model(folder, kind="byte_level", template=TOOLS_TEMPLATE, **files):
     for name, value in (defaults | files).items():
         (folder / f"{name}.json").write_text(json.dumps(value))
     return folder
+
+
+def write_vision_model(folder, template=PARTS_TEMPLATE):
+    """LLaVA's processor, at 28x28 pixels and four tokens an image."""
+    sizes = {"size": {"shortest_edge": 28}, "crop_size": {"height": 28, "width": 28}}
+    return write_model(
+        folder,
+        template=template,
+        config={"max_position_embeddings": 4096, "hidden_size": 8, "image_token_index": SPECIAL.index("<|image|>")},
+        preprocessor_config={"image_processor_type": "CLIPImageProcessor", **sizes},
+        processor_config={"processor_class": "LlavaProcessor", "image_token": "<|image|>", "patch_size": 14},
+    )
+
+
+def image_bytes(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def noise(width=40, height=30, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def data_url(data):
+    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+
+
+def image_part(source, **more):
+    """`source` is a URL, a file's bytes or an image."""
+    data = image_bytes(source) if isinstance(source, Image.Image) else source
+    return {"type": "image_url", "image_url": {"url": data if isinstance(data, str) else data_url(data)}, **more}
 
 
 @cache

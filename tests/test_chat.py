@@ -115,13 +115,6 @@ class TestContentFormat:
         front = load(template, chat_template_content_format=content_format)
         assert text_of(front, [user("a"), user(text_parts("b", "c"))]) == expected
 
-    def test_an_image_keeps_its_place_and_reaches_the_engine(self, load):
-        front = load(PARTS_TEMPLATE)
-        prompt = front.chat({"messages": [user([*text_parts("a"), IMAGE, *text_parts("b")])]})
-        assert "a<|see|><|image|><|seen|>b" in prompt.text
-        assert prompt.token_ids.tolist() == oracle_ids(prompt.text)
-        assert front.generate_request(prompt).content_parts == [{"type": "image_url", "url": IMAGE["image_url"]["url"]}]
-
     def test_other_parts_come_as_they_were_sent(self, load):
         front = load(per_message("{% for p in m.content %}{{ p.text }}{{ p.thinking }}{% endfor %}"))
         assert text_of(front, [*HI, assistant([{"type": "thinking", "thinking": "hm"}, *text_parts("ok")])]) == "hihmok"
@@ -261,9 +254,6 @@ class TestNothingIsLost:
     NO_RESULTS = calls_template("{{ c.function.arguments }}").replace(
         "m in messages", "m in messages if m.role != 'tool'"
     )
-    LAST_IMAGE_ONLY = per_message(
-        "{{ m.content | join('', 'text') }}{{ '<|image|>' if loop.last and m.content and m.content[0].type == 'image' }}"
-    )
 
     @pytest.mark.parametrize(
         ("template", "fields", "param"),
@@ -281,7 +271,6 @@ class TestNothingIsLost:
                 {"messages": [user([{"type": "video_url", "video_url": {"url": "x"}}])]},
                 "messages[0].content[0]",
             ),
-            (LAST_IMAGE_ONLY, {"messages": [user([IMAGE]), user([IMAGE])]}, "messages[0].content[0]"),
         ],
     )
     def test_refused_by_default_and_noted_when_allowed(self, load, template, fields, param):

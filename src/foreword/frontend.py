@@ -6,10 +6,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import msgspec
-import numpy as np
 
 from foreword.answers import Answers
 from foreword.chat.abilities import describe
@@ -22,9 +21,13 @@ from foreword.errors import LoadError, RequestError
 from foreword.formats.syntax import ReplyFormat
 from foreword.inputs import length
 from foreword.inputs.generate import generate_request, new_request_id
+from foreword.inputs.given import Given, is_batch, read_given
+from foreword.inputs.preparer import Preparer
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import check_token_ids
-from foreword.options import Options
+from foreword.media import MediaLimits
+from foreword.media.expander import Expander, Payload
+from foreword.options import Options, media_options
 from foreword.protocol.parsing import RawRequest, invalid_text_error, parse_request, plain_values
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import (
@@ -62,6 +65,14 @@ class Frontend:
         self._templates = ChatTemplates(
             checkpoint.templates, tokenizer, named, options.chat, trust_requests=options.trust_request_chat_template
         )
+        start = checkpoint.decoder_start_token_id
+        start = ids.get("bos_token") if start is None else start
+        self.is_encoder_decoder = checkpoint.is_encoder_decoder
+        self.decoder_start_token_id = start if self.is_encoder_decoder else None
+        self._media = Expander(checkpoint.folder, checkpoint.config, tokenizer, options.media)
+        self._preparer = Preparer(
+            checkpoint, tokenizer, self._media, self.max_model_len, start, options.enable_prompt_embeds
+        )
         self._answers = Answers(checkpoint, tokenizer, self._templates, self.eos_token_ids, options.reply_format)
 
     @classmethod
@@ -76,6 +87,13 @@ class Frontend:
         max_model_len: int | None = None,
         call_format: str | ReplyFormat | None = None,
         constraint_format: ConstraintFormat = "auto",
+        skip_tokenizer_init: bool = False,
+        enable_prompt_embeds: bool = False,
+        allowed_local_media_path: str | os.PathLike[str] | None = None,
+        allowed_private_media_hosts: Sequence[str] = (),
+        media_limits: MediaLimits | Mapping[str, float] | None = None,
+        mm_processor_cache_gb: float = 1.0,
+        mm_device_do_normalize: bool = True,
         trust_request_chat_template: bool = False,
         allow_control_tokens: bool = False,
         allow_dropped_content: bool = False,
@@ -88,11 +106,26 @@ class Frontend:
             allow_control_tokens or permissive,
             allow_dropped_content or permissive,
         )
-        options = Options(chat, max_model_len, trust_request_chat_template, call_format, constraint_format)
+        media = media_options(
+            allowed_local_media_path,
+            allowed_private_media_hosts,
+            media_limits,
+            mm_processor_cache_gb,
+            mm_device_do_normalize,
+        )
+        options = Options(
+            chat,
+            max_model_len,
+            trust_request_chat_template,
+            call_format,
+            constraint_format,
+            enable_prompt_embeds,
+            media,
+        )
         checkpoint = Checkpoint.read(locate(model, revision))
         if chat_template is not None:
             checkpoint = replace(checkpoint, templates={"default": _template_text(chat_template, checkpoint)})
-        tokenizer = Tokenizer(checkpoint.tokenizer_definition())
+        tokenizer = Tokenizer(None if skip_tokenizer_init else checkpoint.tokenizer_definition())
         front = cls(checkpoint, tokenizer, options)
         tokenizer.flag_special(front._templates.controls)
         return front
@@ -109,28 +142,43 @@ class Frontend:
             tokenizer.flag_special(front._templates.controls)
         return front
 
-    def chat(self, request: RawRequest | ChatRequest) -> Prompt:
-        """The prompt for an OpenAI chat request, given as a dict or as JSON."""
+    def chat(self, request: RawRequest | ChatRequest, *, tensors: bool = True) -> Prompt:
+        """The prompt for an OpenAI chat request, as a dict or JSON. Without `tensors`, media are decoded when read."""
         parsed = parse_request(request, ChatRequest)
-        return self._chat(parsed, parsed.messages)
+        prompt = self._chat(parsed, parsed.messages, counting=False)
+        if self.is_encoder_decoder:
+            length.check_encoder(prompt.length, self.max_model_len, "messages")
+            return self._finished(self._preparer.with_encoder(None, prompt), tensors)
+        length.check_context(len(prompt.token_ids), parsed, self.max_model_len, "messages")
+        return self._finished(prompt, tensors)
+
+    @overload
+    def prepare(self, prompt: str | Sequence[int] | TokenIds | Mapping[str, Any], **options: Any) -> Prompt: ...
+    @overload
+    def prepare(self, prompt: Sequence[Any], **options: Any) -> list[Prompt]: ...
+    def prepare(self, prompt: Any, **options: Any) -> Prompt | list[Prompt]:
+        """A text, ids, embeddings, media or an encoder-decoder pair, or a list of such. See `docs/inputs.md`."""
+        if unknown := options.keys() - CompletionRequest.__struct_fields__:
+            raise RequestError("there is no such option.", min(unknown))
+        request = parse_request(options, CompletionRequest)
+        if not is_batch(prompt):
+            return self._prepare(read_given(prompt, "prompt"), request)
+        return [self._prepare(read_given(item, f"prompt[{index}]"), request) for index, item in enumerate(prompt)]
 
     def completion(self, request: RawRequest | CompletionRequest) -> list[Prompt]:
         """The prompts of an OpenAI completion request. Control tokens in the text keep their meaning."""
         parsed = parse_request(request, CompletionRequest)
-        for unsupported in ("suffix", "prompt_embeds"):
-            if getattr(parsed, unsupported):
-                raise RequestError("this field is not supported. Remove it.", unsupported)
-        sent: Any = parsed.prompt
-        if not sent:
+        if parsed.suffix:
+            raise RequestError("this field is not supported. Remove it.", "suffix")
+        sent, embeds = parsed.prompt, parsed.prompt_embeds or []
+        if not sent and not embeds:
             raise RequestError("send a text, a list of token ids, or a list of either.", "prompt")
-        kinds = set() if isinstance(sent, str) else set(map(type, sent))
-        if kinds <= {int}:
-            return [self._plain(parsed, sent, "prompt")]
-        if int in kinds:
-            raise RequestError(
-                "token ids cannot stand beside whole prompts. Put them in a list of their own.", "prompt"
-            )
-        return [self._plain(parsed, item, f"prompt[{index}]") for index, item in enumerate(sent)]
+        given = [Given("prompt_embeds", embeds=it) for it in ([embeds] if isinstance(embeds, str) else embeds)]
+        if is_batch(sent):
+            given += [read_given(item, f"prompt[{index}]") for index, item in enumerate(sent or ())]
+        elif sent:
+            given.append(read_given(sent, "prompt"))
+        return [self._prepare(it, parsed) for it in given]
 
     def tokenize(self, request: RawRequest | TokenizeRequest) -> TokenizeResponse:
         """Count a `prompt` or `messages`: the ids of `completion` or `chat`, but also past the context length."""
@@ -138,7 +186,7 @@ class Frontend:
         if parsed.messages is not None and parsed.prompt is None:
             prompt = self._chat(parsed, parsed.messages, counting=True)
         elif parsed.prompt is not None and parsed.messages is None:
-            prompt = self._plain(parsed, parsed.prompt, "prompt", counting=True)
+            prompt = self._prepare(Given("prompt", parsed.prompt), parsed, counting=True)
         else:
             raise RequestError("send either prompt or messages.", "prompt")
         ids: Any = prompt.token_ids
@@ -150,21 +198,38 @@ class Frontend:
         if not isinstance(text, str):
             raise RequestError("it must be a string.", "text")
         request = TokenizeRequest(prompt=text, add_special_tokens=add_special_tokens)
-        return self._plain(request, text, "prompt", counting=True).token_ids
+        return self._prepare(Given("prompt", text), request, counting=True).token_ids
 
     def decode(self, token_ids: Sequence[int] | TokenIds) -> str:
+        self.tokenizer.require("tokens")
         ids = parse_request({"tokens": token_ids}, DetokenizeRequest).tokens
         check_token_ids(ids, self.vocab_size, "tokens")
         return self.tokenizer.decode(ids)
 
     def generate_request(self, prompt: Prompt, request_id: str | None = None) -> GenerateRequest:
-        """The prompt with its sampling settings, as vLLM's render routes give it."""
+        """The prompt with its sampling settings and media, as vLLM's render routes give it."""
         request_id = request_id or prompt.request.request_id or new_request_id()
-        form = self._options.constraint_format
-        return generate_request(prompt, request_id, self.sampling_defaults, self.max_model_len, self.vocab_size, form)
+        form, vocab_size = self._options.constraint_format, self._preparer.vocab_size
+        result = generate_request(prompt, request_id, self.sampling_defaults, self.max_model_len, vocab_size, form)
+        if media := (prompt.encoder or prompt).media:
+            result.features = self._media.features(media, _payload(prompt.request))
+        return result
+
+    def media_cache_stats(self) -> JsonObject:
+        """Requests, queries, hits and whether it was cleared: in total, and since this was last called."""
+        return self._media.cache.stats()
+
+    def clear_media_cache(self) -> None:
+        self._media.cache.clear()
+
+    def cache_stats(self) -> dict[str, tuple[int, int]]:
+        """The hits and queries of each cache so far."""
+        turns, segments = self._templates.turns, self.tokenizer.segment_hits_and_queries()
+        return {"turn": (turns.hits, turns.queries), "segment": segments, "media": self._media.cache.hits_and_queries}
 
     def reply(self, prompt: Prompt, *, state: str | None = None, hold: int = HOLD) -> Reply:
         """A parser for the model's reply to `prompt`. It resumes from `state`, if given one from `Reply.state`."""
+        self.tokenizer.require("token_ids")
         return self._answers.reply(prompt.request, lambda: prompt.text, state, hold)
 
     def derender_chat(self, request: RawRequest | DerenderChatRequest) -> JsonObject:
@@ -206,7 +271,8 @@ class Frontend:
             "chat_template": templates if templates.keys() - {"default"} else templates.get("default"),
         }
 
-    def _chat(self, request: ChatFields, messages: list[JsonObject], *, counting: bool = False) -> Prompt:
+    def _chat(self, request: ChatFields, messages: list[JsonObject], *, counting: bool) -> Prompt:
+        self.tokenizer.require("messages")
         try:
             renderer = self._templates.choose(request)
             rendering = renderer.render(request, messages)
@@ -217,37 +283,32 @@ class Frontend:
             raise invalid_text_error(request) from None
         except (RecursionError, msgspec.EncodeError):
             raise RequestError("it is nested too deeply.", "messages") from None
-        notes, media = (partial(renderer.notes, rendering),), tuple(rendering.conversation.media)
-        prompt = Prompt(encoded.text, encoded.ids, request, notes, media, None, encoded)
-        return self._fitted(prompt, bool(request.add_special_tokens), "messages", counting)
-
-    def _plain(self, request: PromptRequest, sent: str | list[int], param: str, *, counting: bool = False) -> Prompt:
-        if not isinstance(sent, str):
-            check_token_ids(sent, self.vocab_size, param)
-            return self._fitted(Prompt(None, np.array(sent, np.uint32), request), False, param, counting)
-        try:
-            if not counting:
-                length.refuse_hopeless(sent, self.tokenizer, request, self.max_model_len, param)
-            prompt = Prompt(sent, self.tokenizer.encode(sent), request)
-        except UnicodeEncodeError:
-            raise invalid_text_error(request) from None
-        return self._fitted(prompt, request.add_special_tokens is not False, param, counting)
-
-    def _fitted(self, prompt: Prompt, add_special_tokens: bool, param: str, counting: bool) -> Prompt:
-        request = prompt.request
-        affixes = self.tokenizer.affixes if add_special_tokens else length.NO_AFFIXES
-        prompt.token_ids, cut = length.fit(prompt.token_ids, affixes, request, self.max_model_len)
-        if cut and prompt.media_parts:
-            raise RequestError("it could cut an image, audio or video in two. Remove it.", "truncate_prompt_tokens")
-        if cut:
-            prompt.note_sources += (lambda: [f"truncate_prompt_tokens: {cut} tokens were cut."],)
-            prompt.text = prompt.text and self.tokenizer.decode(prompt.token_ids.tolist())
-        if not counting:
-            length.check_context(len(prompt.token_ids), request, self.max_model_len, param)
-            if constraint := self._answers.constraint(prompt):
-                prompt.constraint = constraint
-                prompt.note_sources += (constraint.notes,)
+        prompt = Prompt(encoded.text, encoded.ids, request, (partial(renderer.notes, rendering),), encoded)
+        if media := rendering.conversation.media:
+            reencode = partial(renderer.encode_surrounded, rendering)
+            self._preparer.expand(prompt, media, request.mm_processor_kwargs, request.media_io_kwargs, reencode)
+        self._preparer.fit(prompt, bool(request.add_special_tokens))
         return prompt
+
+    def _prepare(self, given: Given, request: CompletionRequest | TokenizeRequest, *, counting: bool = False) -> Prompt:
+        try:
+            prompt = self._preparer.prepare(given, request, counting=counting)
+        except UnicodeEncodeError:
+            raise RequestError("the text holds half of a surrogate pair. Send valid Unicode.", given.param) from None
+        return prompt if counting else self._finished(prompt, tensors=True)
+
+    def _finished(self, prompt: Prompt, tensors: bool) -> Prompt:
+        """The costly part comes last, once nothing else can refuse the request."""
+        if constraint := self._answers.constraint(prompt):
+            prompt.constraint = constraint
+            prompt.note_sources += (constraint.notes,)
+        for item in (prompt.encoder or prompt).media if tensors and _payload(prompt.request) != "none" else ():
+            item.load(True)
+        return prompt
+
+
+def _payload(request: PromptRequest) -> Payload:
+    return request.mm_payload or ("none" if request.return_mm_kwargs is False else "tensors")
 
 
 def _template_text(template: str | os.PathLike[str], checkpoint: Checkpoint) -> str:

@@ -9,7 +9,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from foreword import Frontend, RequestError
-from tests.models import assistant, call, result, system, text_parts, user
+from tests.models import assistant, call, result, system, user
 from tests.wide import corpus
 from tests.wide.generated import generated
 
@@ -116,13 +116,6 @@ def test_a_tekken_chat_with_openai_call_ids():
     ids = front.chat({"messages": [*messages, result("1", "call_" + "x" * 24)], "tools": request["tools"]}).token_ids
     for token in ("[AVAILABLE_TOOLS]", "[TOOL_CALLS]", "[TOOL_RESULTS]"):
         assert ids.tolist().count(oracle.token_to_id(token)) == 1
-
-
-def test_an_image_between_texts():
-    content = [*text_parts("a"), {"type": "image_url", "image_url": {"url": "data:,"}}, *text_parts("b")]
-    assert (
-        "a<|vision_start|><|image_pad|><|vision_end|>b" in load("qwen3.8")[0].chat({"messages": [user(content)]}).text
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """Checks a message's list of content parts, and converts it as far as the template needs."""
 
+import io
 from collections.abc import Callable
 from typing import Any
 
 from foreword.chat.traits import ContentForms
 from foreword.errors import RequestError
+from foreword.media import SentMedia
+from foreword.media.fetch import data_url_bytes
 from foreword.protocol.requests import JsonObject
 
 TEXT_SEPARATOR = "\n"
@@ -39,6 +42,8 @@ def checked_parts(content: list[Any], param: str) -> list[JsonObject]:
                 raise RequestError("it must be a string.", f"{param}[{position}].{key}")
             if kind != "text":
                 part = text_part(part[key])
+        elif kind == "file":
+            part = text_part(_inlined_file(part.get("file"), f"{param}[{position}].file"))
         parts.append(part)
     return parts
 
@@ -50,14 +55,30 @@ def fit_text_parts(parts: list[JsonObject], forms: ContentForms) -> str | list[J
     return text if forms.string else [text_part(text)]
 
 
-def engine_part(part: JsonObject, param: str) -> JsonObject:
-    """A media part as vLLM's `content_parts` takes it."""
+def sent_media(part: JsonObject, param: str) -> SentMedia:
     kind = MEDIA_KINDS[part["type"]]
     source = part.get(part["type"], part.get(f"{kind}_url", part))
-    if isinstance(source, dict) and isinstance(source.get("data"), str):
-        source = f"data:{kind}/{source.get('format', 'wav')};base64,{source['data']}"
-    url = source.get("url") if isinstance(source, dict) else source
-    uuid = part.get("uuid")
-    if not isinstance(url, str) and part["type"] != kind and uuid is None:
-        raise RequestError(f"the part holds no {kind}. Give its URL or data.", f"{param}.{part['type']}")
-    return {"type": f"{kind}_url", "url": url if isinstance(url, str) else None, **({"uuid": uuid} if uuid else {})}
+    if isinstance(source, dict):
+        data = source.get("data")
+        source = f"data:;base64,{data}" if isinstance(data, str) and data else source.get("url")
+    uuid, hint = part.get("uuid"), part.get("modalities")
+    if not isinstance(uuid, str | None) or not isinstance(hint, str | None):
+        raise RequestError("uuid and modalities must be strings.", param)
+    if not (isinstance(source, str) and source) and not uuid:
+        raise RequestError(f"the part holds no {kind}. Give its URL or data.", param)
+    return SentMedia(kind, source if isinstance(source, str) and source else None, param, uuid, hint)
+
+
+def _inlined_file(file: Any, param: str) -> str:
+    data = file.get("file_data") if isinstance(file, dict) else None
+    if not isinstance(data, str):
+        raise RequestError("send the file itself, in file_data. There is no store of files here.", param)
+    content = data_url_bytes(data if data.startswith("data:") else f"data:;base64,{data}", param)
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text or text.startswith("%PDF-"):
+        raise RequestError("only UTF-8 text files are supported. Send its text, or its pages as images.", param)
+    name = " ".join(str(file.get("filename") or "file").split())
+    return f"[File: {name}]\n{text}\n[End of file]"

@@ -29,14 +29,10 @@ def trace_variables(variables: JsonObject, from_request: Set[str]) -> JsonObject
     return traced
 
 
-def guarded_ids(
-    traced: str,
-    plain_ids: TokenIds,
-    messages: list[JsonObject],
-    tokenizer: Tokenizer,
-    controls: ControlTokens,
-    markers: Callable[[], Set[str]],
-) -> TokenIds:
+def genuine_occurrences(
+    traced: str, messages: list[JsonObject], controls: ControlTokens, markers: Callable[[], Set[str]]
+) -> tuple[list[Occurrence], bool]:
+    """The occurrences that count as control tokens, and whether there are others."""
     spans = spans_of(traced)
     ends = [end for _, end, _ in spans]
     forged = False
@@ -56,14 +52,10 @@ def guarded_ids(
             index += 1
         return True
 
-    text = str.__str__(traced)
-    genuine = list(controls.find(text, is_genuine))
-    if not forged and not _has_more_controls(plain_ids, genuine, tokenizer, controls):
-        return plain_ids
-    return tokenizer.encode_guarded(text, controls, genuine)
+    return list(controls.find(str.__str__(traced), is_genuine)), forged
 
 
-def _has_more_controls(ids: TokenIds, genuine: list[Occurrence], tokenizer: Tokenizer, controls: ControlTokens) -> bool:
+def has_more_controls(ids: TokenIds, genuine: list[Occurrence], tokenizer: Tokenizer, controls: ControlTokens) -> bool:
     """A normalizer can make a control token out of text that does not spell one."""
     known = ids[np.not_equal(ids, tokenizer.unknown_id)] if tokenizer.unknown_id is not None else ids
     return controls.weigh_ids(known) > sum(controls.weight(token) for _, _, token in genuine)

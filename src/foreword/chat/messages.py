@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from foreword.chat.content import MEDIA_KINDS, Placer, checked_parts, engine_part, fit_text_parts, text_part
+from foreword.chat.content import MEDIA_KINDS, Placer, checked_parts, fit_text_parts, sent_media, text_part
 from foreword.chat.tools import fit_call, short_id
 from foreword.chat.traits import ABSENT, BESIDE_CALLS, STRING_ONLY, Traits
 from foreword.errors import RequestError
+from foreword.media import SentMedia
 from foreword.protocol.requests import ROLES, JsonObject
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -69,7 +70,7 @@ class Conversation:
         self.notes: list[str] = []
         self.unplaced: list[str] = []
         """The paths of parts for which the template has no place."""
-        self.media: list[JsonObject] = []
+        self.media: list[SentMedia] = []
         self.shapes: list[tuple[Any, ...]] = []  # fields of Shape; plain tuples are quicker to make
         self.messages = [self._message(index, message) for index, message in enumerate(sent)]
 
@@ -206,7 +207,7 @@ class Conversation:
                 parts.append(placed)
                 has_others = True
                 if part["type"] in MEDIA_KINDS:
-                    self.media.append(engine_part(part, f"{param}[{position}]"))
+                    self.media.append(sent_media(part, f"{param}[{position}]"))
         if has_others:
             self.has_other_parts = True
             return parts

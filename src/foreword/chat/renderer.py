@@ -12,7 +12,7 @@ from foreword.cache import BoundedCache
 from foreword.chat import markup
 from foreword.chat.audit import Verdict, Witness, way_out
 from foreword.chat.continuation import end_of_prefill, tag_final_message
-from foreword.chat.guard import guarded_ids, trace_variables
+from foreword.chat.guard import genuine_occurrences, has_more_controls, trace_variables
 from foreword.chat.messages import Conversation, Shape
 from foreword.chat.precedents import Precedents, Surroundings
 from foreword.chat.probes import Prober
@@ -22,7 +22,7 @@ from foreword.chat.turns import Turns
 from foreword.errors import LoadError, RequestError, TemplateError
 from foreword.protocol.requests import ChatFields, JsonObject
 from foreword.template import Template, TemplateSource, tallied, tally_of
-from foreword.tokenizer import ControlTokens, Encoded, Tokenizer
+from foreword.tokenizer import ControlTokens, Encoded, TokenIds, Tokenizer, surround
 
 VERDICT_CACHE_BYTES = 16 << 20
 _BYTES_PER_ENTRY = 150  # of a message's shape, or of a note
@@ -136,8 +136,23 @@ class Renderer:
         traced = self.traced(rendering)
         if traced != rendering.text:  # the template prints the time, which has moved on
             encoded = self._turns.encode(str.__str__(traced), messages, rendering.request.cache_salt)
-        ids = guarded_ids(traced, encoded.ids, messages, self._tokenizer, self.controls, lambda: self.markers)
-        return encoded if ids is encoded.ids else Encoded(encoded.text, ids, self.controls.weigh_ids(ids))
+        genuine, is_forged = genuine_occurrences(traced, messages, self.controls, lambda: self.markers)
+        if not is_forged and not has_more_controls(encoded.ids, genuine, self._tokenizer, self.controls):
+            return encoded
+        ids = self._tokenizer.encode_guarded(encoded.text, self.controls, genuine)
+        return Encoded(encoded.text, ids, self.controls.weigh_ids(ids))
+
+    def encode_surrounded(self, rendering: Rendering, around: dict[str, list[tuple[str, str]]]) -> TokenIds:
+        """The ids with the text that a processor puts around each media placeholder."""
+        text, genuine = rendering.text, list(self.controls.find(rendering.text))
+        if not self._options.allow_control_tokens and self.controls.weigh_text(text) != rendering.tally:
+            traced, messages = self.traced(rendering), rendering.variables["messages"]
+            text, genuine = (
+                str.__str__(traced),
+                genuine_occurrences(traced, messages, self.controls, lambda: self.markers)[0],
+            )
+        text, genuine = surround(text, genuine, around)
+        return self._tokenizer.encode_guarded(text, self.controls, genuine)
 
     def traced(self, rendering: Rendering) -> str:
         """The same text, with the origin of every character that came from the request."""

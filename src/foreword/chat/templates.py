@@ -31,9 +31,9 @@ class ChatTemplates:
         self.named = {name: self._renderer(text) for name, text in texts.items()}
         special = {text for text, token in tokenizer.added.items() if token.special or text in special_tokens.values()}
         self.controls = self._controls(special.union(*(renderer.markup for renderer in self.named.values())))
-        self._turns = Turns(ResumingEncoder(tokenizer, self.controls))
+        self.turns = Turns(ResumingEncoder(tokenizer, self.controls))
         for renderer in self.named.values():
-            renderer.use_controls(self.controls, self._turns)
+            renderer.use_controls(self.controls, self.turns)
         self._from_request = lru_cache(maxsize=_REQUEST_TEMPLATES_KEPT)(self._compile_from_request)
 
     def _renderer(self, text: str) -> Renderer:
@@ -48,7 +48,7 @@ class ChatTemplates:
         except LoadError as error:
             raise RequestError(str(error), "chat_template", "template_error") from None
         if renderer.markup <= self.controls.tokens:
-            renderer.use_controls(self.controls, self._turns)
+            renderer.use_controls(self.controls, self.turns)
         else:
             controls = self._controls(renderer.markup | self.controls.tokens)
             renderer.use_controls(controls, Turns(ResumingEncoder(self._tokenizer, controls), max_bytes=0))

@@ -13,6 +13,7 @@ _WORTH_KEEPING = 4096  # characters; shorter prompts are encoded faster than the
 class Turns:
     def __init__(self, encoder: ResumingEncoder, max_bytes: int = CACHE_BYTES) -> None:
         self._encoder = encoder
+        self.hits = self.queries = 0
         self._latest: BoundedCache[Hashable, Encoded] = BoundedCache(max_bytes)
 
     def encode(self, text: str, messages: list[JsonObject], cache_salt: str | None) -> Encoded:
@@ -23,6 +24,8 @@ class Turns:
         while replied and messages[replied]["role"] != "assistant":
             replied -= 1
         earlier = self._latest.take(_key(messages, replied, cache_salt)) if replied else None
+        self.queries += 1
+        self.hits += earlier is not None
         encoded = self._encoder.encode(text, earlier)
         self._latest.put(_key(messages, len(messages), cache_salt), encoded, encoded.size)
         return encoded

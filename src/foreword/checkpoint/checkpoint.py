@@ -35,21 +35,25 @@ _CLASSES_WITHOUT_DEFAULTS = ("PreTrainedTokenizerFast", "PreTrainedTokenizer", "
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
+    folder: Path
     tokenizer_file: Path
     config: dict[str, Any]
     generation_config: dict[str, Any]
     tokenizer_config: dict[str, Any]
     templates: dict[str, str]
+    sentence_config: dict[str, Any]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         tokenizer_config = _tokenizer_config(folder)
         return cls(
+            folder,
             folder / "tokenizer.json",
             read_object(folder / "config.json"),
             read_object(folder / "generation_config.json"),
             tokenizer_config,
             _templates(folder, tokenizer_config),
+            read_object(folder / "sentence_bert_config.json"),
         )
 
     def with_adapter(self, folder: Path) -> Self:
@@ -67,7 +71,8 @@ class Checkpoint:
             raise LoadError(
                 "The checkpoint has no tokenizer.json. If it has another kind of vocabulary (SentencePiece, tiktoken, "
                 "vocab.txt, GGUF), write one with transformers: "
-                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER). For ids and embeddings only, load it "
+                "with skip_tokenizer_init."
             )
         return read_text(self.tokenizer_file)
 
@@ -81,6 +86,8 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int | None:
+        if of_sentences := _length(self.sentence_config.get("max_seq_length")):
+            return of_sentences
         config = self.text_config
         of_tokenizer = _length(self.tokenizer_config.get("model_max_length"))
         lengths = [length for key in _LENGTH_KEYS if (length := _length(config.get(key)))]
@@ -99,6 +106,53 @@ class Checkpoint:
     def vocab_size(self) -> int:
         """The model's, which may be padded past the tokenizer's; 0 if unknown."""
         return _length(self.text_config.get("vocab_size")) or 0
+
+    @property
+    def hidden_size(self) -> int | None:
+        """Of the input embeddings, which some models project to a larger one."""
+        keys = ("word_embed_proj_dim", "hidden_size", "d_model", "n_embd")
+        return next(filter(None, (_length(self.text_config.get(key)) for key in keys)), None)
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.config.get("is_encoder_decoder") is True
+
+    @property
+    def encodes_audio(self) -> bool:
+        return "num_mel_bins" in self.config or "input_feat_per_channel" in self.config
+
+    @property
+    def only_encodes(self) -> bool:
+        return bool(self.sentence_config) or ("type_vocab_size" in self.config and not self.config.get("is_decoder"))
+
+    @property
+    def lower_cases(self) -> bool:
+        return self.sentence_config.get("do_lower_case") is True
+
+    @property
+    def truncation_side(self) -> str:
+        """A model that generates needs the end of its prompt, unless its tokenizer says otherwise."""
+        side = self.tokenizer_config.get("truncation_side")
+        return side if side in ("left", "right") else "right" if self.only_encodes else "left"
+
+    def _generation_setting(self, key: str) -> Any:
+        value = self.generation_config.get(key)
+        return self.config.get(key) if value is None else value
+
+    @property
+    def decoder_start_token_id(self) -> int | None:
+        ids = map(self._generation_setting, ("decoder_start_token_id", "bos_token_id"))
+        return next((id for id in ids if type(id) is int and id >= 0), None)
+
+    @property
+    def forced_decoder_ids(self) -> list[int]:
+        """What follows the start token, up to the first position that the model must choose, such as a language."""
+        ids: list[int] = []
+        for entry in self._generation_setting("forced_decoder_ids") or ():
+            if not isinstance(entry, list) or entry[:1] != [len(ids) + 1] or type(entry[-1]) is not int:
+                break
+            ids.append(entry[-1])
+        return ids
 
     @property
     def sampling_defaults(self) -> dict[str, float | int]:

@@ -18,6 +18,10 @@ SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "adapter_config.json",
+    "sentence_bert_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
 ]
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
 

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from random import getrandbits
 from typing import Any
 
-from msgspec import UNSET
-
 from foreword.constraints.constraint import ConstraintFormat
 from foreword.errors import RequestError
 from foreword.formats.tools import tool_choice
+from foreword.inputs.embeds import embeds_as_base64
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import sampling_params
 from foreword.protocol.requests import ChatRequest, CompletionRequest, JsonObject, PromptRequest
@@ -29,8 +28,8 @@ def generate_request(
 ) -> GenerateRequest:
     request = prompt.request
     _refuse_unsupported(request)
-    room = None if context is None else context - len(prompt.token_ids)
-    token_ids: Any = prompt.token_ids
+    room = None if context is None else context - prompt.length
+    token_ids: Any = (prompt.encoder or prompt).token_ids
     result = GenerateRequest(
         request_id=request_id,
         token_ids=token_ids,
@@ -45,6 +44,10 @@ def generate_request(
         kv_transfer_params=request.kv_transfer_params,
         ec_transfer_params=request.ec_transfer_params,
     )
+    if prompt.encoder:
+        result.decoder_token_ids = prompt.token_ids.tolist()
+    elif prompt.embeds is not None:
+        result.prompt_embeds = embeds_as_base64(prompt.embeds)
     if prompt.constraint:
         outputs, covers_reasoning = prompt.constraint.for_engine(form)
         if outputs:
@@ -54,10 +57,6 @@ def generate_request(
         result.parse_context = context_of_reply = _parse_context(request)
         if context_of_reply.tool_choice != "none":
             result.sampling_params["skip_special_tokens"] = False  # calls may be written with them
-        if prompt.media_parts:
-            result.content_parts = list(prompt.media_parts)
-            result.mm_processor_kwargs = request.mm_processor_kwargs or UNSET
-            result.media_io_kwargs = request.media_io_kwargs or UNSET
     return result
 
 

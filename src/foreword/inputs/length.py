@@ -1,15 +1,9 @@
-"""Special tokens around a text, truncation, and the context limit."""
-
-from collections.abc import Sequence
-
-import numpy as np
+"""Truncation and the context limit."""
 
 from foreword.errors import RequestError
 from foreword.protocol.requests import ChatFields, PromptRequest
-from foreword.tokenizer import TokenIds, Tokenizer
+from foreword.tokenizer import Tokenizer
 
-Affixes = tuple[Sequence[int], Sequence[int]]
-NO_AFFIXES: Affixes = ((), ())
 _CHARACTERS_PER_TOKEN = 16  # far above any real text, so that only hopeless ones are sampled
 _CUT_ALLOWANCE = 1024  # tokens that cutting a text might add
 
@@ -20,21 +14,13 @@ def requested_output(request: PromptRequest) -> tuple[int | None, str]:
     return request.max_tokens, "max_tokens"
 
 
-def fit(ids: TokenIds, affixes: Affixes, request: PromptRequest, context: int | None) -> tuple[TokenIds, int]:
-    """Add the affixes and truncate as asked, sparing them. Also gives the number of tokens cut."""
-    before, after = affixes
-    if before and ids[: len(before)].tolist() == list(before):
-        ids = ids[len(before) :]  # the text already starts with BOS, which is never doubled
+def kept(count: int, reserved: int, request: PromptRequest, context: int | None, default_side: str) -> slice:
+    """Which of `count` positions truncation keeps, beside `reserved` ones that it must."""
     limit = _truncation_limit(request, context)
-    cut = 0
-    if limit is not None and (cut := max(len(before) + len(ids) + len(after) - limit, 0)):
-        if cut > len(ids):
-            raise RequestError("it leaves no room even for the special tokens. Raise it.", "truncate_prompt_tokens")
-        ids = ids[: len(ids) - cut] if request.truncation_side == "right" else ids[cut:]
-    if before or after:
-        ids = np.concatenate([before, ids, after], dtype=np.uint32, casting="unsafe")
-    ids.setflags(write=False)
-    return ids, cut
+    cut = 0 if limit is None else max(count + reserved - limit, 0)
+    if cut > count:
+        raise RequestError("it leaves no room even for the special tokens. Raise it.", "truncate_prompt_tokens")
+    return slice(0, count - cut) if (request.truncation_side or default_side) == "right" else slice(cut, count)
 
 
 def _truncation_limit(request: PromptRequest, context: int | None) -> int | None:
@@ -64,6 +50,12 @@ def check_context(length: int, request: PromptRequest, context: int | None, para
             output_param,
             "context_length_exceeded",
         )
+
+
+def check_encoder(length: int, context: int | None, param: str) -> None:
+    """An encoder, or a model that only embeds, may fill its context."""
+    if length == 0 or (context is not None and length > context):
+        check_context(length, PromptRequest(), context, param)
 
 
 def refuse_hopeless(text: str, tokenizer: Tokenizer, request: PromptRequest, context: int | None, param: str) -> None:

@@ -1,12 +1,16 @@
 """The result of preparing a request."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from msgspec import Raw
+from numpy.typing import NDArray
 
 from foreword.constraints.constraint import Constraint
-from foreword.protocol.requests import JsonObject, PromptRequest
+from foreword.media import MediaItem
+from foreword.protocol.requests import PromptRequest
 from foreword.tokenizer import Encoded, TokenIds
 
 
@@ -15,27 +19,61 @@ class Prompt:
     """What a model must be fed. Its repr shows no content, so it is safe in a log."""
 
     text: str | None = field(repr=False)
-    """None for a prompt given as ids. After truncation, the text of the ids that remain."""
+    """None for a prompt given as ids or embeddings. After truncation, the text of the ids that remain."""
     token_ids: TokenIds = field(repr=False)
-    """Read-only."""
+    """Read-only, with media expanded. For an encoder-decoder model, the decoder's."""
     request: PromptRequest = field(repr=False)
     note_sources: tuple[Callable[[], Iterable[str]], ...] = field(default=(), repr=False)
-    media_parts: tuple[JsonObject, ...] = field(default=(), repr=False)
-    """The chat's images, audio and video, in order. Each has one placeholder in the ids, which the engine expands."""
+    encoded: Encoded | None = field(default=None, repr=False)
+    media: tuple[MediaItem, ...] = ()
+    embeds: NDArray[Any] | None = field(default=None, repr=False)
+    encoder: "Prompt | None" = None
     constraint: Constraint | None = field(default=None, repr=False)
     """What the reply must look like, or None if it is free."""
-    encoded: Encoded | None = field(default=None, repr=False)
+    batch_axes: Callable[[], Mapping[str, int]] = field(default=dict, repr=False)
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What was rewritten or left out, each as "field: what happened". Worked out when read."""
         return tuple(note for source in self.note_sources for note in source())
 
+    @property
+    def cache_salt(self) -> str | None:
+        return self.request.cache_salt
+
+    @property
+    def length(self) -> int:
+        """The positions that the prompt takes in the context."""
+        return len(self.token_ids if self.embeds is None else self.embeds)
+
     def ids_for_json(self) -> TokenIds | Raw:
         """The ids, already written as JSON if earlier turns have done most of that work."""
         encoded = self.encoded
         return Raw(encoded.json()) if encoded is not None and encoded.ids is self.token_ids else self.token_ids
 
-    @property
-    def cache_salt(self) -> str | None:
-        return self.request.cache_salt
+    def model_inputs(self) -> dict[str, NDArray[Any]]:
+        """A batch of one, as the `generate` of a transformers model takes it."""
+        ids = self.token_ids.astype(np.int64)[None]
+        if self.encoder is not None:
+            return {**self.encoder.model_inputs(), "decoder_input_ids": ids}
+        inputs: dict[str, NDArray[Any]] = {}
+        if self.length:
+            inputs = {"input_ids": ids} if self.embeds is None else {"inputs_embeds": self.embeds[None].copy()}
+            inputs["attention_mask"] = np.ones((1, self.length), np.int64)
+        for item in self.media:
+            for name, values in item.token_fields.items():
+                inputs.setdefault(name, np.zeros_like(ids))[0, item.offset : item.offset + item.length] = values
+        for name in dict.fromkeys(name for item in self.media for name in item.tensors if name != "timestamps"):
+            arrays = [item.tensors[name] for item in self.media if name in item.tensors]
+            inputs[name] = _joined(arrays, self.batch_axes().get(name, 0) if len(arrays) > 1 else 0)
+        return inputs
+
+
+def _joined(arrays: Sequence[NDArray[Any]], axis: int) -> NDArray[Any]:
+    """Along the other axes, smaller arrays are padded with zeros, as processors do."""
+    largest = np.max([array.shape for array in arrays], axis=0)
+    widths = (
+        [(0, 0 if at == axis else most - size) for at, (size, most) in enumerate(zip(it.shape, largest, strict=True))]
+        for it in arrays
+    )
+    return np.concatenate([np.pad(array, width) for array, width in zip(arrays, widths, strict=True)], axis)

@@ -73,6 +73,8 @@ class PromptRequest(Struct, kw_only=True, gc=False):
     use_beam_search: bool | None = None
     response_format: JsonObject | None = None
     structured_outputs: JsonObject | None = None
+    mm_payload: Literal["tensors", "metadata", "none"] | None = None
+    return_mm_kwargs: bool | None = None
 
 
 class ChatFields(PromptRequest, kw_only=True):
@@ -108,13 +110,17 @@ class CompletionRequest(PromptRequest, kw_only=True):
     logprobs: CountOrAll | None = None
     suffix: str | None = None
     best_of: Positive | None = None
-    prompt_embeds: Any = None
+    prompt_embeds: str | list[str] | None = None
+    do_lower_case: bool | None = None
+    split_special_tokens: bool | None = None
 
 
 class TokenizeRequest(ChatFields, kw_only=True):
     """Either `prompt` or `messages`."""
 
     prompt: str | None = None
+    do_lower_case: bool | None = None
+    split_special_tokens: bool | None = None
     messages: Annotated[list[JsonObject], Meta(min_length=1)] | None = None
 
 

@@ -28,9 +28,11 @@ class GenerateRequest(Struct, kw_only=True, gc=False):
     token_ids: list[int]
     token_offsets: list[tuple[int, int]] | None = None
     features: JsonObject | None = None
-    content_parts: list[JsonObject] | None = None
-    mm_processor_kwargs: JsonObject | msgspec.UnsetType = msgspec.UNSET
-    media_io_kwargs: JsonObject | msgspec.UnsetType = msgspec.UNSET
+    content_parts: None = None
+    decoder_token_ids: list[int] | msgspec.UnsetType = msgspec.UNSET
+    """For an encoder-decoder model, whose `token_ids` are the encoder's."""
+    prompt_embeds: str | msgspec.UnsetType = msgspec.UNSET
+    """Base64 of an npy file."""
     sampling_params: JsonObject
     model: str | None
     reasoning_ended: bool | None = None

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import repeat
 from typing import NamedTuple
 
@@ -68,3 +68,18 @@ class ControlTokens:
     def weigh_ids(self, ids: NDArray[np.uint32]) -> int:
         inside = ids >= self._first if self._are_last else ids - self._first <= self._extent
         return sum(map(self._weights.get, ids[inside].tolist(), repeat(0)))
+
+
+def surround(
+    text: str, occurrences: Iterable[Occurrence], around: Mapping[str, Sequence[tuple[str, str]]]
+) -> tuple[str, list[Occurrence]]:
+    """Put texts before and after the occurrences of some tokens, in order. Also gives where each occurrence now is."""
+    waiting = {token: iter(pairs) for token, pairs in around.items()}
+    pieces, moved = [], []
+    position = shift = 0
+    for start, end, token in occurrences:
+        before, after = next(waiting.get(token, iter(())), ("", ""))
+        pieces += [text[position:start], before, token, after]
+        moved.append(Occurrence(start + shift + len(before), end + shift + len(before), token))
+        position, shift = end, shift + len(before) + len(after)
+    return "".join(pieces) + text[position:], moved

@@ -12,7 +12,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from foreword.checkpoint.preload import build_fast
-from foreword.errors import LoadError
+from foreword.errors import LoadError, RequestError
 from foreword.tokenizer.controls import ControlTokens, Occurrence
 from foreword.tokenizer.renamed import RenamedTokenizer
 
@@ -21,6 +21,7 @@ TokenIds = NDArray[np.uint32]
 SEGMENT_CACHE_BYTES = 64 << 20
 # Unicode's White_Space, which is what `lstrip` and `rstrip` of an added token take. Python's own set is larger.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+_EMPTY = '{"model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}}'
 _NO_NORMALIZER = (None, {"type": "Sequence", "normalizers": []})
 
 
@@ -50,7 +51,10 @@ class _Spec(msgspec.Struct):
 class Tokenizer:
     """Safe to share between threads. Encoding adds no special tokens; `affixes` has those."""
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str | None) -> None:
+        """Without a definition it knows no token, for a model that is fed only ids and embeddings."""
+        self._is_absent = definition is None
+        definition = definition or _EMPTY
         try:
             spec = msgspec.json.decode(definition, type=_Spec)
         except msgspec.DecodeError as error:
@@ -92,6 +96,10 @@ class Tokenizer:
                 reference.no_padding()
                 self._loaded_reference = reference
             return self._loaded_reference
+
+    def require(self, param: str) -> None:
+        if self._is_absent:
+            raise RequestError("this model was loaded without a tokenizer. Send token ids or embeddings.", param)
 
     def encode(self, text: str) -> TokenIds:
         if self._fast is not None:
@@ -145,6 +153,10 @@ class Tokenizer:
         backend = self._reference if self._respells_added else self._backend
         text: str = backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def segment_hits_and_queries(self) -> tuple[int, int]:
+        stats = (self._fast and self._fast.segment_cache_stats()) or {"hits": 0, "misses": 0}
+        return stats["hits"], stats["hits"] + stats["misses"]
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)

@@ -1,0 +1,101 @@
+"""Reads an image's size from its header, and its pixels as a viewer shows them."""
+
+import io
+import warnings
+from typing import Any
+
+import numpy as np
+from PIL import Image, features
+
+from foreword.errors import RequestError
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", *(["AVIF"] if "avif" in features.modules else []))
+_MAX_ASPECT_RATIO = 200  # processors scale the short side up, and the long one with it
+_ORIENTATION = 0x0112
+_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is checked below
+
+
+def check_frame(width: int, height: int, max_pixels: int, param: str) -> None:
+    if width * height > max_pixels:
+        raise RequestError(f"it has {width}x{height} pixels, more than {max_pixels:,}. Scale it down.", param)
+    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height) or not width:
+        raise RequestError(f"one side is over {_MAX_ASPECT_RATIO} times the other. Crop it.", param)
+
+
+class Picture:
+    def __init__(self, source: Any, max_pixels: int, param: str) -> None:
+        self._source = source
+        self._param = param
+        image, orientation = self._open()
+        self.size = image.size[::-1] if orientation in (5, 6, 7, 8) else image.size
+        """Width and height, as shown."""
+        check_frame(*self.size, max_pixels, param)
+
+    def _open(self) -> tuple[Image.Image, Any]:
+        source = self._source
+        try:
+            if isinstance(source, np.ndarray):
+                return Image.fromarray(_channels_last(source)), None
+            image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source), formats=_FORMATS)
+            # A PNG's own method would decode the pixels, and a TIFF turns itself.
+            return image, None if image.format == "TIFF" else Image.Image.getexif(image).get(_ORIENTATION)
+        except Image.DecompressionBombError:
+            raise RequestError("it has too many pixels. Scale it down.", self._param) from None
+        except Exception:  # decoders fail in many ways
+            raise self._unreadable() from None
+
+    def _unreadable(self) -> RequestError:
+        return RequestError(f"it is not a whole image in a known format ({', '.join(_FORMATS)}).", self._param)
+
+    def content(self) -> tuple[bytes, ...]:
+        """All that a hash must cover."""
+        if isinstance(self._source, bytes):
+            return b"file", self._source
+        image = self._source if isinstance(self._source, Image.Image) else self._open()[0]
+        described = image.mode, image.size, self._open()[1], image.getpalette(None), image.info.get("transparency")
+        return b"pixels", repr(described).encode(), image.tobytes()
+
+    def pixels(self, background: tuple[int, ...]) -> Image.Image:
+        image, orientation = self._open()
+        try:
+            image = _on_background(_eight_bits(image), background)
+        except Exception:
+            raise self._unreadable() from None
+        return image.transpose(_TRANSPOSES[orientation]) if orientation in _TRANSPOSES else image
+
+
+def _channels_last(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.dtype.kind == "f":  # from 0 to 1, unless the values say otherwise
+        array = np.rint(array * (255 if array.max() <= 1 else 1)).clip(0, 255).astype(np.uint8)
+    return array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip 16-bit grey to white."""
+    if not image.mode.startswith("I"):
+        return image
+    values = np.asarray(image)
+    grey = Image.fromarray((values.clip(0, 0xFFFF) >> 8).astype(np.uint8))
+    if (clear := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
+    return grey
+
+
+def _on_background(image: Image.Image, background: tuple[int, ...]) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    image = image.convert("RGBA")
+    flat = Image.new("RGB", image.size, background)
+    flat.paste(image, mask=image.getchannel("A"))
+    return flat

@@ -1,0 +1,171 @@
+"""From the items of one prompt to their hashes, tokens and tensors."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from os import PathLike
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+import numpy as np
+from blake3 import blake3
+
+from foreword.errors import RequestError
+from foreword.media.cache import MediaCache
+from foreword.media.fetch import Fetcher, too_large
+from foreword.media.images import Picture
+from foreword.media.item import MediaLimits, SentMedia, Tensors
+from foreword.media.layout import Layout
+from foreword.media.options import background_of, check_processor_options
+from foreword.media.processor import Processor
+from foreword.media.sizes import ImageLayouts
+from foreword.media.streams import Clip, read_audio
+from foreword.protocol.requests import JsonObject
+
+_HASH_VERSION = b"1"
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    """An item whose tokens are known, and whose pixels have not been touched."""
+
+    hash: str
+    layout: Layout | None
+    load: Callable[[bool], Tensors]
+
+
+def _digest(*fields: bytes) -> str:
+    """Each field comes after its length, so that none can pose as a part of another."""
+    hasher = blake3()
+    for field in fields:
+        hasher.update(len(field).to_bytes(8, "little")).update(field)
+    return hasher.hexdigest()
+
+
+class Pipeline:
+    def __init__(self, processor: Processor, fetcher: Fetcher, limits: MediaLimits, cache: MediaCache) -> None:
+        self.processor = processor
+        self._fetcher = fetcher
+        self._limits = limits
+        self._cache = cache
+        self._identity = _digest(_canonical(processor.configs)).encode()
+        self._layouts = lru_cache(maxsize=16)(self._new_layouts)
+
+    def _new_layouts(self, options: bytes) -> ImageLayouts:
+        # Probes are cheap only for plain processors, and a request can bring new options every time.
+        may_probe = options == b"{}" or self._layouts(b"{}").is_a_run
+        return ImageLayouts(self.processor, msgspec.json.decode(options), may_probe)
+
+    def plan(
+        self, sent: Sequence[SentMedia], options: JsonObject, io_options: JsonObject, salt: str | None
+    ) -> list[Planned]:
+        limits, processor = self._limits, self.processor
+        if len(sent) > limits.max_items:
+            raise RequestError(f"a prompt may have {limits.max_items} media items.", sent[limits.max_items].param)
+        check_processor_options(options, processor.known_options, processor.default_size)
+        background = background_of(io_options)
+        self._cache.count("requests")
+        room, deadline, planned = limits.max_bytes, time.monotonic() + limits.timeout, []
+        for item in sent:
+            taken = {"image": processor.images, "audio": processor.audio, "video": processor.videos}
+            if taken.get(item.modality) is None:
+                raise RequestError(f"this model takes no {item.modality} here. Remove it.", item.param)
+            source = self._source(item, salt, room, deadline)
+            room -= len(source) if isinstance(source, bytes) else 0
+            if room < 0:
+                raise too_large(item.param)
+            content, layout, make = getattr(self, f"_{item.modality}")(source, options, background, item.param)
+            hash = _digest(
+                _HASH_VERSION, self._identity, item.modality.encode(), _canonical([options, background]), *content
+            )
+            planned.append(Planned(hash, layout, _Loader(self._cache, (salt, hash), make)))
+        return planned
+
+    def _source(self, item: SentMedia, salt: str | None, room: int, deadline: float) -> Any:
+        """A uuid never names an item by itself: the content does. Only its own cache salt can recall it."""
+        source, key = item.source, ("uuid", salt, item.modality, item.uuid)
+        if source is None:
+            source = self._cache.entries.get(key) if salt else None
+            if source is None:
+                raise RequestError(
+                    "send its data. A uuid alone recalls only a recent item of the same cache_salt.", item.param
+                )
+        elif isinstance(source, str):
+            source = self._fetcher.fetch(source, item.param, room, deadline)
+        elif isinstance(source, PathLike):  # only Python code can give one
+            try:
+                source = Path(source).read_bytes()
+            except OSError as error:
+                raise RequestError(f"it cannot be read: {error.strerror}.", item.param) from None
+        elif isinstance(source, bytearray | memoryview):
+            source = bytes(source)
+        elif hasattr(source, "detach"):
+            source = source.detach().cpu().numpy()
+        if salt and item.uuid and isinstance(source, bytes):
+            self._cache.entries.put(key, source, len(source) + len(salt) + len(item.uuid))
+        return source
+
+    def _image(self, source: Any, options: JsonObject, background: tuple[int, ...], param: str) -> tuple[Any, ...]:
+        picture, own = Picture(source, self._limits.max_pixels, param), self.processor.for_images(options)
+        if self.processor.placeholder("image") is None:
+            raise RequestError("this model's processor has no placeholder for an image.", param)
+
+        def make(normalized: bool) -> Tensors:
+            return self.processor.tensors("image", picture.pixels(background), own, normalized, param)
+
+        return picture.content(), self._layouts(_canonical(own)).of(picture.size, param), make
+
+    def _audio(self, source: Any, _options: JsonObject, _background: tuple[int, ...], param: str) -> tuple[Any, ...]:
+        processor = self.processor
+        samples = read_audio(source, processor.audio.sampling_rate, self._limits, param)
+        if len(samples) > (most := getattr(processor.audio, "n_samples", None) or len(samples)):
+            seconds = most / processor.audio.sampling_rate
+            raise RequestError(f"this model hears {seconds:g} seconds at a time. Split the audio.", param)
+        layout = processor.layout("audio", samples, {}, param) if processor.placeholder("audio") else None
+        content = (b"file", source) if isinstance(source, bytes) else (b"samples", samples.tobytes())
+        return content, layout, partial(processor.tensors, "audio", samples, {}, param=param)
+
+    def _video(self, source: Any, options: JsonObject, background: tuple[int, ...], param: str) -> tuple[Any, ...]:
+        clip, videos = Clip(source, self._limits, param), self.processor.videos
+        assert videos
+        plan = videos.plan(clip, options)
+        if len(plan.indices) * plan.width * plan.height > 4 * self._limits.max_pixels:
+            raise RequestError("its frames have too many pixels together. Lower fps or max_pixels.", param)
+        layout, others = self.processor.video_layout(clip, plan)
+
+        def make(normalized: bool) -> Tensors:
+            return {"pixel_values_videos": videos.pixels(clip, plan, background, normalized), **others}
+
+        return clip.content(), layout, make
+
+
+class _Loader:
+    """Asks the cache once for each form of an item's tensors."""
+
+    def __init__(self, cache: MediaCache, key: tuple[Any, ...], make: Callable[[bool], Tensors]) -> None:
+        self._cache = cache
+        self._key = key
+        self._make = make
+        self._loaded: dict[bool, Tensors] = {}
+
+    def __call__(self, normalized: bool) -> Tensors:
+        if normalized not in self._loaded:
+            make = partial(self._frozen, normalized)
+            self._loaded[normalized] = self._cache.get_or_make((*self._key, normalized), make, _size)
+        return self._loaded[normalized]
+
+    def _frozen(self, normalized: bool) -> Tensors:
+        tensors = {key: np.ascontiguousarray(value) for key, value in self._make(normalized).items()}
+        for key, value in tensors.items():
+            if not normalized and key.endswith("_mask"):
+                tensors[key] = value = value.astype(np.bool_)  # an eighth of the bytes to keep and to send
+            value.setflags(write=False)
+        return MappingProxyType(tensors)
+
+
+def _size(tensors: Tensors) -> int:
+    return sum(value.nbytes for value in tensors.values())

@@ -1,0 +1,146 @@
+"""Decodes audio and video with PyAV."""
+
+import io
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from foreword.errors import RequestError
+from foreword.media.images import Picture, check_frame
+from foreword.media.item import MediaLimits
+
+# FFmpeg also knows playlists, which would have it open other files and URLs.
+_CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,wav,mp3,flac,ogg,aac,aiff"
+_DEFAULT_FPS = 24.0  # what transformers assumes of bare frames
+
+
+@contextmanager
+def _opened(data: bytes, kind: str, limits: MediaLimits, param: str) -> Iterator[tuple[Any, Any]]:
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_pixels": str(limits.max_pixels)}
+    try:
+        with av.open(io.BytesIO(data), "r", options=options) as container:
+            _check_duration((container.duration or 0) / av.time_base, limits, param)
+            yield container, getattr(container.streams, kind)[0]
+    except (av.FFmpegError, IndexError, StopIteration, ValueError, AttributeError):
+        raise RequestError(f"it is not whole {kind} in a known format, or its frames are too large.", param) from None
+
+
+def _check_duration(seconds: float, limits: MediaLimits, param: str) -> None:
+    if seconds > limits.max_seconds:
+        raise RequestError(f"it lasts longer than {limits.max_seconds:g} seconds. Send a part of it.", param)
+
+
+def _in_time(items: Iterable[Any], limits: MediaLimits, param: str) -> Iterator[Any]:
+    deadline = time.monotonic() + limits.timeout
+    for item in items:
+        if time.monotonic() > deadline:
+            raise RequestError(f"decoding it takes over {limits.timeout:g} seconds. Send a part of it.", param)
+        yield item
+
+
+def read_audio(source: Any, rate: int, limits: MediaLimits, param: str) -> NDArray[np.float32]:
+    """Mono samples at `rate`, from a file, from (samples, their rate), or from samples already at that rate."""
+    if isinstance(source, bytes):
+        with _opened(source, "audio", limits, param) as (container, stream):
+            return _resampled(_in_time(container.decode(stream), limits, param), rate, limits, param)
+    samples, own_rate = source if isinstance(source, tuple) and len(source) == 2 else (source, rate)
+    try:
+        samples, own_rate = np.asarray(samples), int(own_rate)
+        scale = 2.0 ** (8 * samples.itemsize - 1) if samples.dtype.kind == "i" else 1
+        samples = (samples / scale).astype(np.float32)
+        samples = samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 else samples
+        is_sound = samples.ndim == 1 and len(samples) and 1000 <= own_rate <= 768_000 and np.isfinite(samples).all()
+    except (TypeError, ValueError):
+        is_sound = False
+    if not is_sound:
+        raise RequestError("audio is a file, or (samples, rate) with finite samples.", param)
+    _check_duration(len(samples) / own_rate, limits, param)
+    if own_rate == rate:
+        return np.asarray(samples, np.float32)
+    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame.sample_rate = own_rate
+    return _resampled([frame], rate, limits, param)
+
+
+def _resampled(frames: Iterable[Any], rate: int, limits: MediaLimits, param: str) -> NDArray[np.float32]:
+    resampler = av.AudioResampler("fltp", rate=rate)  # FFmpeg's own mix to mono would change the loudness
+    pieces, count = [], 0
+    for frame in (frame for source in (frames, [None]) for frame in source):
+        for resampled in resampler.resample(frame):
+            pieces.append(resampled.to_ndarray().mean(0))
+            count += len(pieces[-1])
+            _check_duration(count / rate, limits, param)  # a header can lie
+    if not count:
+        raise RequestError("it holds no sound.", param)
+    return np.concatenate(pieces, dtype=np.float32)
+
+
+class Clip:
+    """A video's size, rate and length, with its frames decoded only when asked for."""
+
+    def __init__(self, source: Any, limits: MediaLimits, param: str) -> None:
+        self._limits = limits
+        self._param = param
+        self._data = source if isinstance(source, bytes) else b""
+        self._pictures: list[Picture] = []
+        self.fps = _DEFAULT_FPS
+        self.size: tuple[int, int]
+        if isinstance(source, bytes):
+            self._read_header()
+        else:
+            self._take_frames(*(source if isinstance(source, tuple) and len(source) == 2 else (source, {})))
+        check_frame(*self.size, limits.max_pixels, param)
+        _check_duration(self.frame_count / self.fps, limits, param)
+
+    @property
+    def is_file(self) -> bool:
+        return bool(self._data)
+
+    def _read_header(self) -> None:
+        with _opened(self._data, "video", self._limits, self._param) as (container, stream):
+            check_frame(stream.width, stream.height, self._limits.max_pixels, self._param)
+            self.fps = float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
+            self.frame_count = 0
+            first = None
+            for packet in _in_time(container.demux(stream), self._limits, self._param):
+                self.frame_count += bool(packet.size) and not packet.is_discard
+                first = first or next(iter(packet.decode()), None)  # only a frame says how it is turned
+            self._turns = round(first.rotation / 90) % 4  # type: ignore[union-attr]
+            self.size = (stream.height, stream.width) if self._turns % 2 else (stream.width, stream.height)
+
+    def _take_frames(self, frames: Any, metadata: Any) -> None:
+        fps = metadata.get("fps", _DEFAULT_FPS) if isinstance(metadata, dict) else None
+        if (
+            not isinstance(frames, list | np.ndarray)
+            or not len(frames)
+            or not isinstance(fps, int | float)
+            or not fps > 0
+        ):
+            raise RequestError('video is a file, a list or array of frames, or (frames, {"fps": ...}).', self._param)
+        self._pictures = [Picture(frame, self._limits.max_pixels, self._param) for frame in frames]
+        self.fps, self.frame_count, self.size = float(fps), len(frames), self._pictures[0].size
+
+    def content(self) -> tuple[bytes, ...]:
+        if self._data:
+            return b"file", self._data
+        return repr(self.fps).encode(), *(field for picture in self._pictures for field in picture.content())
+
+    def frames(self, indices: Sequence[int], background: tuple[int, ...]) -> Iterator[Image.Image]:
+        """`indices` do not go down."""
+        if not self._data:
+            yield from (self._pictures[index].pixels(background) for index in indices)
+            return
+        with _opened(self._data, "video", self._limits, self._param) as (container, stream):
+            stream.codec_context.options = {"max_pixels": str(self._limits.max_pixels)}
+            decoded = enumerate(_in_time(container.decode(stream), self._limits, self._param))
+            position, frame = next(decoded)
+            for index in indices:
+                while position < index:
+                    position, frame = next(decoded, (index, frame))  # a file may end a little before it says
+                yield frame.to_image().rotate(90 * self._turns, expand=True)
