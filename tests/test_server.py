@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -23,7 +24,8 @@ from tests.models import (
     user,
     write_model,
 )
-from tests.serving import serving
+from tests.scripted import wait_until
+from tests.serving import metric, serving
 
 RENDER = "/v1/chat/completions/render"
 HI = {"messages": [user("hi")]}
@@ -106,6 +108,7 @@ def test_request_ids(client):
         ("/detokenize", {"tokens": [-1]}, 400, "tokens[0]"),
         ("/detokenize", {"tokens": [99999]}, 400, "tokens"),
         ("/health", {}, 405, None),
+        ("/reset_mm_cache?model=nope", {}, 404, "model"),
         ("/nope", {}, 404, None),
     ],
 )
@@ -114,6 +117,13 @@ def test_errors_have_openais_shape(client, path, body, status, param):
     error = response.json()["error"]
     assert (response.status_code, error["code"], error["param"]) == (status, status, param)
     assert error.keys() == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize(("path", "body"), [("/v1/chat/completions", HI), ("/v1/completions", {"prompt": "a"})])
+def test_without_an_engine_completions_say_how_to_add_one(client, path, body):
+    response = client.post(path, json=body)
+    assert response.status_code == 404
+    assert "--engine" in response.json()["error"]["message"]
 
 
 def test_a_chunked_body_is_limited_too(client):
@@ -159,6 +169,15 @@ def test_several_models_adapters_workers_and_a_key(folder, tmp_path):
         assert client.post(RENDER, json=HI).json()["error"]["param"] == "model"
         assert [model["parent"] for model in client.get("/v1/models").json()["data"]] == [None, None, "a"]
         assert client.get("/tokenizer_info?model=tuned").json()["chat_template"] == PLAIN_TEMPLATE
+
+        # A new connection may go to either worker, and each must count for both.
+        client.headers["Connection"] = "close"
+        with ThreadPoolExecutor(4) as threads:
+            counts = list(
+                threads.map(lambda _: client.post("/tokenize", json=HI | {"model": "a"}).json()["count"], range(60))
+            )
+        wait_until(lambda: metric(client, "requests_total", route="/tokenize", model="a", status="200") == 60)
+        assert {metric(client, "tokens_total", kind="tokenize") for _ in range(8)} == {sum(counts)}
 
 
 def in_process(app, root_path=""):

@@ -19,9 +19,45 @@ from foreword.cli import options
     "--api-key", "api_keys", multiple=True, envvar="FOREWORD_API_KEY", help="A request must bear one of these."
 )
 @click.option("--max-body-bytes", type=click.IntRange(1), default=64 << 20, metavar="N", help="Refuse larger requests.")
+@click.option(
+    "--engine",
+    "engines",
+    multiple=True,
+    metavar="KIND=URL",
+    help="Generate with llama.cpp=URL, vllm=URL, sglang=URL or local. One for each model.",
+)
+@click.option("--engine-api-key", envvar="FOREWORD_ENGINE_API_KEY", metavar="KEY", help="The engine's own key.")
+@click.option(
+    "--engine-timeout",
+    type=click.FloatRange(0, 86400, min_open=True),
+    default=300,
+    metavar="SECONDS",
+    help="How long an engine may stay silent.",
+)
+@click.option(
+    "--shutdown-timeout",
+    type=click.IntRange(0),
+    default=30,
+    metavar="SECONDS",
+    help="How long requests may run on after SIGTERM.",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["info", "warning", "off"]),
+    default="info",
+    help="Which events go to standard error.",
+)
+@click.option(
+    "--log-content",
+    type=click.Choice(["none", "preview", "full"]),
+    default="none",
+    help="How much of messages and replies the events show.",
+)
+@click.option("--log-requests", "--enable-log-requests", is_flag=True, help="Log render and tokenize requests too.")
+@click.option("--otlp-traces-endpoint", metavar="URL", help="Send spans to this OTLP/HTTP collector.")
 @options.loading
 def serve(**settings: Any) -> None:
-    """Serve vLLM's render and tokenize routes."""
+    """Serve vLLM's render and tokenize routes, and with --engine, OpenAI's completions."""
     # Requests already share the cores, so fastokens' own pools would only spin. It reads these when it loads.
     for name, value in (("FASTOKENS_BPE_THREADS", "1"), ("FASTOKENS_SPIN_US", "0"), ("RAYON_NUM_THREADS", "1")):
         os.environ.setdefault(name, value)

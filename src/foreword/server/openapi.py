@@ -7,7 +7,7 @@ import msgspec
 from foreword import __version__
 from foreword.protocol.requests import JsonObject
 from foreword.protocol.responses import ErrorResponse
-from foreword.server.routes import GETS, POSTS
+from foreword.server.routes import PLAIN, POSTS
 
 
 def document() -> JsonObject:
@@ -24,8 +24,10 @@ def document() -> JsonObject:
         error = {"description": "The request is refused", **content(ErrorResponse)}
         return {"summary": summary, "responses": {"200": {"description": "OK", **content(response)}, "4XX": error}}
 
-    paths = {path: {"get": operation(*route)} for path, route in GETS.items()}
-    paths["/tokenizer_info"]["get"]["parameters"] = [{"name": "model", "in": "query", "schema": {"type": "string"}}]
+    paths = {}
+    for path, plain in PLAIN.items():
+        parameters = [{"name": "model", "in": "query", "schema": {"type": "string"}}] if plain.of_model else []
+        paths[path] = {plain.method.lower(): {**operation(plain.summary, plain.response), "parameters": parameters}}
     for path, route in POSTS.items():
         body = {"required": True, **content(route.request)}
         paths[path] = {"post": {**operation(route.summary, route.response), "requestBody": body}}

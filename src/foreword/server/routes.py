@@ -15,62 +15,92 @@ class Post:
     summary: str
     request: type[Any]
     response: Any
-    handle: Callable[[Frontend, Any, str], Any]
-    """Takes the model, the request and its id."""
+    operation: str
+    handle: Callable[[Frontend, Any, str], tuple[Any, int]] | None = None
+    """Takes the model, the request and its id; gives the response and a count of tokens. None if an engine answers."""
 
 
-def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> GenerateRequest:
+def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
     prompt = front.chat(request)
     result = front.generate_request(prompt, f"chatcmpl-{request_id}")
     result.token_ids = prompt.ids_for_json()  # type: ignore[assignment]
-    return result
+    return result, len(prompt.token_ids)
 
 
-def _render_completion(front: Frontend, request: CompletionRequest, request_id: str) -> list[GenerateRequest]:
+def _render_completion(
+    front: Frontend, request: CompletionRequest, request_id: str
+) -> tuple[list[GenerateRequest], int]:
     prompts = front.completion(request)
     suffixes = [""] if len(prompts) == 1 else [f"-{index}" for index in range(len(prompts))]
-    return [
+    results = [
         front.generate_request(prompt, f"cmpl-{request_id}{suffix}")
         for prompt, suffix in zip(prompts, suffixes, strict=True)
     ]
+    return results, sum(len(prompt.token_ids) for prompt in prompts)
+
+
+def _tokenize(front: Frontend, request: TokenizeRequest, _: str) -> tuple[TokenizeResponse, int]:
+    result = front.tokenize(request)
+    return result, result.count
 
 
 POSTS = {
-    "/v1/chat/completions/render": Post("Render a chat request", ChatRequest, GenerateRequest, _render_chat),
+    "/v1/chat/completions": Post("Answer a chat request, whole or as a stream", ChatRequest, JsonObject, "chat"),
+    "/v1/completions": Post("Complete a prompt, whole or as a stream", CompletionRequest, JsonObject, "generate"),
+    "/v1/chat/completions/render": Post("Render a chat request", ChatRequest, GenerateRequest, "render", _render_chat),
     "/v1/completions/render": Post(
-        "Render a completion request", CompletionRequest, list[GenerateRequest], _render_completion
+        "Render a completion request", CompletionRequest, list[GenerateRequest], "render", _render_completion
     ),
     "/v1/chat/completions/derender": Post(
         "Turn generated token ids into a chat response, or into a chunk of one",
         DerenderChatRequest,
         JsonObject,
-        lambda front, request, _: front.derender_chat(request),
+        "derender",
+        lambda front, request, _: (front.derender_chat(request), 0),
     ),
     "/v1/completions/derender": Post(
         "Turn generated token ids into a completion response, or into a chunk of one",
         DerenderCompletionRequest,
         JsonObject,
-        lambda front, request, _: front.derender_completion(request),
+        "derender",
+        lambda front, request, _: (front.derender_completion(request), 0),
     ),
     "/tokenize": Post(
-        "Count the tokens of a prompt or a chat",
-        TokenizeRequest,
-        TokenizeResponse,
-        lambda front, request, _: front.tokenize(request),
+        "Count the tokens of a prompt or a chat", TokenizeRequest, TokenizeResponse, "tokenize", _tokenize
     ),
     "/detokenize": Post(
         "Turn token ids into text",
         DetokenizeRequest,
         DetokenizeResponse,
-        lambda front, request, _: DetokenizeResponse(front.decode(request.tokens)),
+        "detokenize",
+        lambda front, request, _: (DetokenizeResponse(front.decode(request.tokens)), len(request.tokens)),
     ),
 }
 
-# A summary and the type of the response.
-GETS: dict[str, tuple[str, Any]] = {
-    "/health": ("Answer 200 once the models are loaded", None),
-    "/version": ("The version of Foreword", JsonObject),
-    "/v1/models": ("List the models and adapters", ModelList),
-    "/tokenizer_info": ("The tokenizer's config and chat template", JsonObject),
-    "/openapi.json": ("This document", JsonObject),
+
+@dataclass(frozen=True, slots=True)
+class Plain:
+    """A route without a request body."""
+
+    summary: str
+    response: Any = JsonObject
+    of_model: Callable[[Frontend], Any] | None = None
+    """The answer of a route that takes `?model=`."""
+    method: str = "GET"
+
+
+def _clear_media_cache(front: Frontend) -> JsonObject:
+    front.clear_media_cache()
+    return {}
+
+
+PLAIN = {
+    "/health": Plain("Answer 200 once the models are loaded", None),
+    "/version": Plain("The version of Foreword"),
+    "/v1/models": Plain("List the models and adapters", ModelList),
+    "/metrics": Plain("Counts and times, in Prometheus' text format", None),
+    "/tokenizer_info": Plain("The tokenizer's config and chat template", of_model=Frontend.tokenizer_info),
+    "/media_cache": Plain("What this worker's media cache holds", of_model=lambda front: front.media_cache_stats()),
+    "/reset_mm_cache": Plain("Empty this worker's media cache", of_model=_clear_media_cache, method="POST"),
+    "/openapi.json": Plain("This document"),
 }

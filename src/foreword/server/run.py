@@ -1,19 +1,25 @@
 """Loads the models and runs the app under uvicorn, in one process or several."""
 
+import asyncio
 import gc
+import logging
 import os
 import sys
+import tempfile
 
 import msgspec
 import uvicorn
 from uvicorn.config import STARTUP_FAILURE
 
 from foreword.checkpoint import locate
+from foreword.engines import Engine, open_engine
 from foreword.errors import LoadError
 from foreword.frontend import Frontend
 from foreword.server.app import App
 from foreword.server.models import ServedModel
 from foreword.server.settings import Settings, parse_adapter
+from foreword.telemetry import Metrics, Telemetry, log_to_stderr
+from foreword.telemetry.spans import exporting_provider
 
 _SETTINGS_VARIABLE = "FOREWORD_WORKER_SETTINGS"
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection by default
@@ -28,8 +34,9 @@ def load_app(settings: Settings) -> App:
     if len(set(every_name)) < len(every_name):
         raise LoadError("Two models or adapters have the same name. Give each its own.")
     served: dict[str, ServedModel] = {}
-    for model, aliases in zip(settings.models, names, strict=True):
-        served |= dict.fromkeys(aliases, ServedModel(Frontend.load(model, **settings.load_options)))
+    for model, aliases, spec in zip(settings.models, names, settings.engine_specs(), strict=True):
+        front = Frontend.load(model, **settings.load_options)
+        served |= dict.fromkeys(aliases, ServedModel(front, engine=_engine(spec, model, settings)))
     for adapter in adapters:
         if len(names) > 1 and adapter.base_model_name not in served:
             raise LoadError(
@@ -37,11 +44,39 @@ def load_app(settings: Settings) -> App:
                 """--lora-modules '{"name": ..., "path": ..., "base_model_name": ...}'."""
             )
         base = adapter.base_model_name if adapter.base_model_name in served else names[0][0]
-        served[adapter.name] = ServedModel(served[base].front.with_adapter(adapter.path), base)
-    return App(served, api_keys=settings.api_keys, max_body_bytes=settings.max_body_bytes)
+        served[adapter.name] = ServedModel(served[base].front.with_adapter(adapter.path), base, served[base].engine)
+    endpoint = settings.otlp_traces_endpoint
+    telemetry = Telemetry(
+        content=settings.log_content,
+        metrics=Metrics(settings.metrics_folder),
+        tracer_provider=exporting_provider(endpoint) if endpoint else None,
+    )
+    return App(
+        served,
+        api_keys=settings.api_keys,
+        max_body_bytes=settings.max_body_bytes,
+        telemetry=telemetry,
+        log_requests=settings.log_requests,
+    )
+
+
+def _engine(spec: str | None, model: str, settings: Settings) -> Engine | None:
+    if spec is None:
+        return None
+    revision = settings.load_options.get("revision")
+    return open_engine(
+        spec, model=model, revision=revision, api_key=settings.engine_api_key, timeout=settings.engine_timeout
+    )
+
+
+def _is_not_a_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn would print a traceback for each request that it cuts short at shutdown."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _tuned_app(settings: Settings) -> App:
+    log_to_stderr(logging.CRITICAL if settings.log_level == "off" else settings.log_level.upper())
+    logging.getLogger("uvicorn.error").addFilter(_is_not_a_cancellation)
     app = load_app(settings)
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)  # so that the loop need not wait long for a thread's large request
     gc.freeze()
@@ -58,14 +93,16 @@ def worker_app() -> App:
 
 
 def serve(settings: Settings) -> None:
-    app: App | str
     if settings.workers == 1:
-        app = _tuned_app(settings)
-    else:
-        for model in settings.models:
-            locate(model, settings.load_options.get("revision"))  # download once, not in every worker
+        return _run(_tuned_app(settings), settings)
+    for model in settings.models:
+        locate(model, settings.load_options.get("revision"))  # download once, not in every worker
+    with tempfile.TemporaryDirectory(prefix="foreword-metrics-") as settings.metrics_folder:
         os.environ[_SETTINGS_VARIABLE] = msgspec.json.encode(settings).decode()
-        app = f"{__name__}:{worker_app.__name__}"  # workers are spawned: fastokens can hang after a fork
+        _run(f"{__name__}:{worker_app.__name__}", settings)  # workers are spawned: fastokens can hang after a fork
+
+
+def _run(app: App | str, settings: Settings) -> None:
     uvicorn.run(
         app,
         factory=isinstance(app, str),
@@ -73,11 +110,12 @@ def serve(settings: Settings) -> None:
         port=settings.port,
         workers=settings.workers,
         interface="asgi3",
-        lifespan="off",
+        lifespan="on",
         ws="none",
         access_log=False,
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=settings.shutdown_timeout,
         timeout_worker_healthcheck=60,
     )

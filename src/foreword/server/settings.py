@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from foreword.errors import LoadError
+from foreword.telemetry import ContentLevel
 
 
 class Settings(msgspec.Struct, kw_only=True):
@@ -18,6 +19,22 @@ class Settings(msgspec.Struct, kw_only=True):
     host: str
     port: int
     workers: int
+    engines: list[str] = []
+    engine_api_key: str | None = None
+    engine_timeout: float
+    shutdown_timeout: int
+    log_level: str
+    log_content: ContentLevel = "none"
+    log_requests: bool = False
+    otlp_traces_endpoint: str | None = None
+    metrics_folder: str | None = None
+    """Where several workers publish their counts."""
+
+    def engine_specs(self) -> list[str | None]:
+        """The engine of each model."""
+        if len(self.engines) not in (0, len(self.models)):
+            raise LoadError("Give --engine once for each model, in the same order.")
+        return [*self.engines] or [None] * len(self.models)
 
     def names(self) -> list[list[str]]:
         """The names of each model. One model may have several."""

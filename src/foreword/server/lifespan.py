@@ -1,0 +1,40 @@
+"""What runs from the server's start to its end."""
+
+import asyncio
+from contextlib import suppress
+
+from foreword.server.exchange import Receive, Send
+from foreword.server.models import Models
+from foreword.telemetry import Metrics, Telemetry
+from foreword.telemetry.metrics import PUBLISH_SECONDS
+
+_LAST_WORDS_SECONDS = 2
+
+
+async def live(models: Models, telemetry: Telemetry, receive: Receive, send: Send) -> None:
+    metrics = telemetry.metrics
+    await receive()
+    publisher = asyncio.create_task(_publish(metrics))
+    await send({"type": "lifespan.startup.complete"})
+    try:
+        await receive()
+    finally:
+        publisher.cancel()
+    # The server has drained, or has cancelled what was left. Those still owe an error and an ending.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LAST_WORDS_SECONDS):
+            while any(metrics.running.values()):
+                await asyncio.sleep(0.01)
+    models.close()
+    with suppress(OSError):
+        metrics.publish()
+    if flush := getattr(telemetry.tracer_provider, "force_flush", None):
+        flush(_LAST_WORDS_SECONDS * 1000)
+    await send({"type": "lifespan.shutdown.complete"})
+
+
+async def _publish(metrics: Metrics) -> None:
+    while metrics.file:
+        with suppress(OSError):  # a full disk may pass
+            metrics.publish()
+        await asyncio.sleep(PUBLISH_SECONDS)
