@@ -11,6 +11,8 @@ from tests.models import TOOLS_TEMPLATE, WEATHER, oracle, oracle_ids, reference_
 from tests.scripted import OTHER_ID, ScriptedEngine, plain_response, wait_until
 from tests.serving import metric, openai_client, serving
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+
 CHAT = "/v1/chat/completions"
 HI = [user("hi")]
 both = pytest.mark.parametrize("model", ["vllm", "sglang"])

@@ -87,7 +87,7 @@ class Job:
         is_chat = hasattr(request, "messages")
         source, top = ("messages", "top_logprobs") if is_chat else ("prompt", "logprobs")
         needs = (
-            ("media", bool(prompt.media), "take images, audio or video", "Send text only", source),
+            ("media", bool((prompt.encoder or prompt).media), "take images, audio or video", "Send text only", source),
             ("embeds", prompt.embeds is not None, "take embeddings", "Send text or token ids", "prompt_embeds"),
             ("encoder", prompt.encoder is not None, "run an encoder-decoder model", "Use the local engine", source),
             ("adapter", self.adapter is not None, "choose an adapter by name", "Ask for the base model", "model"),

@@ -52,7 +52,7 @@ class Sglang(RemoteEngine):
         job.refuse_all_but(_HONOURED, self.name)
         request, wanted = job.request, job.request.sampling_params
         # It refuses a limit past its own room, which is a little less than the context.
-        fills_context = wanted["max_tokens"] == (job.front.max_model_len or 0) - len(job.prompt.token_ids)
+        fills_context = wanted["max_tokens"] == (job.front.max_model_len or 0) - job.prompt.length
         sampling = {
             **{name: wanted[name] for name in _SAME_NAME if name in wanted},
             "max_new_tokens": None if fills_context else wanted["max_tokens"],

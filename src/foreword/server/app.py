@@ -91,7 +91,9 @@ class App:
         route = POSTS.get(path)
         status, body = error_response(error)
         is_generation = route is not None and route.handle is None
-        log_failure(error, status, exchange.scope(route and route.operation), self._logs_requests or is_generation)
+        log_failure(
+            error, status, exchange.scope(route.operation if route else None), self._logs_requests or is_generation
+        )
         if status != 405:
             return await send_error(error, exchange)
         await exchange.respond(status, body, JSON, (b"allow", ", ".join(_methods(path)).encode()))

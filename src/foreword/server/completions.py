@@ -22,9 +22,13 @@ async def deliver(generation: Generation, exchange: Exchange, receive: Receive) 
             pass
         task.cancel()
 
+    body = None
     watcher = asyncio.create_task(watch())
     try:
-        body = await _stream(generation, exchange) if generation.is_stream else to_json(await generation.response())
+        if generation.is_stream:
+            await _stream(generation, exchange)
+        else:
+            body = to_json(await generation.response())
     except asyncio.CancelledError:
         if watcher.done() and not task.uncancel():
             raise ConnectionAbortedError from None

@@ -67,7 +67,7 @@ class Metrics:
         yield from (("stage_seconds", labels, row) for labels, row in list(self.stages.items()))
         counts = {"generations": self.generations, "generations_running": self.running, "tokens": self.tokens}
         for name, counted in counts.items():
-            yield from ((name, labels, [count]) for labels, count in list(counted.items()))
+            yield from ((name, labels, [float(count)]) for labels, count in list(counted.items()))
         for model, stats in self.caches.items():
             kv = self.tokens.get((model, "cached"), 0), self.tokens.get((model, "prompt"), 0)
             for cache, (hits, queries) in {**stats(), "kv": kv}.items():

@@ -1,5 +1,6 @@
 """The record of one generation: a start, and exactly one ending."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from logging import INFO, WARNING
@@ -10,6 +11,7 @@ from foreword.errors import ForewordError, LoadError
 from foreword.frontend import Frontend
 from foreword.inputs.generate import new_request_id
 from foreword.inputs.prompt import Prompt
+from foreword.inputs.sampling import sampling_params
 from foreword.protocol.requests import ChatRequest, JsonObject
 from foreword.reply.events import Event, Finish, collect
 from foreword.telemetry.content import PREVIEW_LENGTH, ContentLevel, preview
@@ -34,7 +36,8 @@ class Telemetry:
 
     def record(self, front: Frontend, prompt: Prompt, scope: Scope | None = None) -> "Record":
         """For an engine that embeds the library. Generate inside `with`, and `add` to it as you go."""
-        sampling = front.generate_request(prompt).sampling_params
+        room = front.max_model_len and front.max_model_len - prompt.length
+        sampling = sampling_params(prompt.request, front.sampling_defaults, room, sys.maxsize)  # it refuses no id
         return Record(self, front, [prompt], sampling, scope or Scope(), perf_counter())
 
 
@@ -68,7 +71,7 @@ class Record:
         self._events: dict[int, list[Event]] | None = None
         if telemetry.content != "none" and logger.isEnabledFor(WARNING):
             self._events = {}
-        self.prompt_tokens = sum(len(it.token_ids) + len(it.encoder.token_ids if it.encoder else ()) for it in prompts)
+        self.prompt_tokens = sum(it.length + (it.encoder.length if it.encoder else 0) for it in prompts)
         self.tokens = 0
         self.cached_tokens = 0
         """Set it to the number of prompt tokens whose KV the engine reused."""

@@ -41,6 +41,7 @@ def describe_chat(request: ChatRequest, shows_content: bool) -> JsonObject:
 
 def describe_prompts(prompts: Sequence[Prompt], shows_content: bool) -> JsonObject:
     """The fields of a chat, with each prompt as a message."""
+    prompts = [prompt.encoder or prompt for prompt in prompts]
     messages = [
         {**_message({"content": prompt.text}, shows_content), "role": "prompt", "attachments": _media(prompt)}
         for prompt in prompts
@@ -57,7 +58,7 @@ def describe_prompts(prompts: Sequence[Prompt], shows_content: bool) -> JsonObje
 
 
 def _media(prompt: Prompt) -> list[JsonObject]:
-    return [{"kind": _KINDS.get(item.modality, "other")} for item in (prompt.encoder or prompt).media]
+    return [{"kind": _KINDS.get(item.modality, "other")} for item in prompt.media]
 
 
 def _thinking(request: ChatRequest) -> bool | None:
