@@ -137,6 +137,8 @@ def test_logprobs_have_true_bytes(front):
     entries = chat["choices"][0]["logprobs"]["content"]
     assert bytes(byte for entry in entries for byte in entry["bytes"]) == "🙂".encode()
     assert [it["logprob"] for it in entries[0]["top_logprobs"]] == sorted((-id for id in ids), reverse=True)[:2]
+    chat = front.derender_chat({"generate_response": response, "chat_request": HI | {"logprobs": True}})
+    assert chat["choices"][0]["logprobs"]["content"][0]["top_logprobs"] == []
     completion = front.derender_completion({"generate_responses": [response], "completion_request": {"logprobs": 5}})
     assert len(completion["choices"][0]["logprobs"]["top_logprobs"][0]) == len(set(ids))
 

@@ -79,11 +79,19 @@ class Parser:
         """The first rule that matches, with its match; `_WAIT` if an earlier one still might; else None."""
         for rule in rules:
             if match := rule.pattern.full.match(text, start):
+                if not ending and self._name_may_go_on(match):
+                    return _WAIT
                 if self._is_meant(rule, match):
                     return rule, match
             elif not ending and rule.pattern.partial.match(text, start):
                 return _WAIT
         return None
+
+    def _name_may_go_on(self, match: re.Match[str]) -> bool:
+        if not (self._rules.names and "name" in match.re.groupindex):
+            return False
+        text, start = match.string, match.start("name")
+        return any(len(text) - start <= len(name) and name.startswith(text[start:]) for name in self._rules.names)
 
     def _is_meant(self, rule: Rule, match: re.Match[str]) -> bool:
         """Without markup, only a tool's name tells a call from prose or data."""

@@ -23,7 +23,8 @@ _SLOTS = {
     "key": rf"[^\n{_MARKS}]{{1,256}}?",
     "type": r"\w{1,16}",
 }
-is_usual_name = re.compile(_SLOTS["name"]).fullmatch
+USUAL_NAME = re.compile(_SLOTS["name"])
+ANY_NAME = re.compile(rf"[^\n{_MARKS}]{{1,256}}")
 
 
 class Marks:
@@ -46,9 +47,13 @@ class Pattern:
     """`full` matches the text. `partial` matches any start of it that runs to the end of what has come so far."""
 
     def __init__(self, text: str, odd_names: Sequence[str] = ()) -> None:
-        atoms = _atoms(text.strip(), odd_names)
+        """`{name}` takes any usual name, and `odd_names`, which look like markup or prose."""
+        names = [*map(re.escape, sorted(odd_names, key=len, reverse=True)), _SLOTS["name"]]
+        atoms = _atoms(text.strip(), "|".join(names))
         self.is_empty = not atoms
         self.full = re.compile("".join(atoms))
+        if odd_names:
+            atoms = _atoms(text.strip(), ANY_NAME.pattern)  # to wait a little longer costs less than an exact pattern
         unnamed = [re.sub(r"\(\?P<\w+>", "(?:", atom) for atom in atoms]
         self.partial = re.compile("".join([*unnamed[:1], *(rf"(?:{atom}|\Z)" for atom in unnamed[1:]), r"\Z"]))
         self.either = f"{''.join(unnamed)}|{self.partial.pattern}"
@@ -62,21 +67,12 @@ def finder(patterns: Iterable[Pattern]) -> re.Pattern[str]:
     return re.compile("|".join(pattern.either for pattern in patterns if not pattern.is_empty) or "(?!)")
 
 
-def _name_slot(odd_names: Sequence[str]) -> str:
-    """Any usual name, or a declared one that looks like markup or prose. None is cut short while one may go on."""
-    if not odd_names:
-        return _SLOTS["name"]
-    whole = map(re.escape, sorted(odd_names, key=len, reverse=True))
-    begun = "|".join("".join(rf"(?:{re.escape(character)}|\Z)" for character in name) for name in odd_names)
-    return rf"(?:{begun})\Z|(?!(?:{begun})\Z)(?:{'|'.join(whole)}|{_SLOTS['name']})"
-
-
-def _atoms(text: str, odd_names: Sequence[str]) -> list[str]:
+def _atoms(text: str, name: str) -> list[str]:
     atoms: list[str] = []
     named: set[str] = set()
     previous = ""
     end = re.escape(literals(text)[-1].rstrip("{( ")) or "(?!)"
-    slots = {**_SLOTS, "name": _name_slot(odd_names), "any": rf"(?:(?!{end})[^\n]){{0,96}}?"}
+    slots = {**_SLOTS, "name": name, "any": rf"(?:(?!{end})[^\n]){{0,96}}?"}
     for position, piece in enumerate(SLOT.split(text)):
         for character in ["w"] if position % 2 else piece:
             in_word = (previous + character).replace("_", "w").isalnum()

@@ -7,7 +7,7 @@ from foreword.formats.syntax import ReplyFormat
 from foreword.formats.tools import ToolChoice, tool_choice
 from foreword.protocol.requests import ChatFields, PromptRequest
 from foreword.reply.parser import Parser
-from foreword.reply.patterns import is_usual_name
+from foreword.reply.patterns import USUAL_NAME
 from foreword.reply.pieces import Pieces
 from foreword.reply.reply import Reply, ReplySettings
 from foreword.reply.rules import Calls, rules_for
@@ -15,7 +15,6 @@ from foreword.reply.state import ReplyState, load_state
 
 HOLD = 128
 """Characters of arguments up to which a call is given out whole, so that a cut-off one is never seen."""
-_LONGEST_NAME = 256
 _PLAIN = ReplyFormat()
 _NO_TOKENS: frozenset[tuple[str, int]] = frozenset()
 _NO_CHOICE = ToolChoice("none", {})
@@ -46,7 +45,7 @@ class Replies:
         is_forced = calls in ("required", "named")
         # A grammar may make the model spell its markup with ordinary tokens.
         tokens = _NO_TOKENS if is_forced or not is_chat else self._tokens_in(format)
-        odd_names = tuple(name for name in choice.schemas if len(name) <= _LONGEST_NAME and not is_usual_name(name))
+        odd_names = tuple(name for name in choice.schemas if not USUAL_NAME.fullmatch(name))
         rules = rules_for(format if is_chat else _PLAIN, calls, tokens, odd_names)
         stop_ids = request.stop_token_ids or ()
         skips_special = calls == "none" if request.skip_special_tokens is None else request.skip_special_tokens

@@ -1,7 +1,5 @@
 """One reply, read incrementally: detokenize, apply the stops, parse."""
 
-import re
-from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +11,7 @@ from foreword.reply.parser import Parser
 from foreword.reply.pieces import Pieces, whole_characters
 from foreword.reply.rules import Rules
 from foreword.reply.state import ReplyState, Waiting, save_state
+from foreword.reply.stops import StopStrings
 
 
 @dataclass(slots=True)
@@ -42,9 +41,7 @@ class Reply:
         self._parser = Parser(state.parser, settings.rules, settings.schemas, settings.named_tool, settings.hold)
         self._ordinary = settings.pieces.ordinary
         self._stop_ids = settings.stop_ids
-        self._stops = stops = sorted(settings.stop_strings)
-        self._stop = re.compile("|".join(map(re.escape, sorted(stops, key=len)))) if stops else None
-        self._stop_starts = frozenset(stop[0] for stop in stops)
+        self._stops = StopStrings(settings.stop_strings) if settings.stop_strings else None
         self.token_ids: list[int] = []
         """The ids read by this object, without any past a stop."""
 
@@ -67,7 +64,7 @@ class Reply:
         if len(ids) == 1 and logprobs is None and not (state.waiting or state.starts_text or self._settings.gives_ids):
             # The usual step: one token of whole characters, which cannot begin a stop.
             text = self._ordinary.get(ids[0])
-            if text and ids[0] not in self._stop_ids and (not self._stop or self._stop_starts.isdisjoint(text)):
+            if text and ids[0] not in self._stop_ids and (not self._stops or self._stops.starts.isdisjoint(text)):
                 state.count += 1
                 state.offset += len(text)
                 self.token_ids += ids
@@ -108,31 +105,28 @@ class Reply:
             state.waiting[-1].text, text = state.waiting[-1].text + "\ufffd", data.decode()
         state.partial = list(partial)
         state.waiting.append(Waiting(token_id, text, mark, logprob))
-        if self._stop:
-            return self._apply_stops(self._stop, ready, len(text) if may_stop else 0)
+        if self._stops:
+            return self._apply_stops(self._stops, ready, len(text) if may_stop else 0)
         if text or not partial:
             count = len(state.waiting) - bool(partial)
             ready += state.waiting[:count]
             del state.waiting[:count]
         return None
 
-    def _apply_stops(self, stop: re.Pattern[str], ready: list[Waiting], new: int) -> Finish | None:
+    def _apply_stops(self, stops: StopStrings, ready: list[Waiting], new: int) -> Finish | None:
         state, settings = self._state, self._settings
         text = "".join([token.text for token in state.waiting])
-        found = stop.search(text) if new else None
-        while found and found.end() <= len(text) - new:  # one that ended before min_tokens
-            found = stop.search(text, found.start() + 1)
-        if found:
-            room = found.end() if settings.keeps_stop else found.start()
+        if found := stops.find(text, new):
+            start, end = found
+            room = end if settings.keeps_stop else start
             for token in state.waiting:
                 if room > 0:
                     is_cut = room < len(token.text)
                     ready.append(Waiting(token.id, token.text[:room], "" if is_cut else token.mark, token.logprob))
                 room -= len(token.text)
             state.waiting, state.partial = [], []
-            return Finish("stop", found[0])
-        starts = (position for position, character in enumerate(text) if character in self._stop_starts)
-        room = next((at for at in starts if self._may_begin_stop(text[at:])), len(text))
+            return Finish("stop", text[start:end])
+        room = stops.possible_start(text)
         count = end = 0
         for position, token in enumerate(state.waiting, 1):
             end += len(token.text)
@@ -144,10 +138,6 @@ class Reply:
         ready += state.waiting[:count]
         del state.waiting[:count]
         return None
-
-    def _may_begin_stop(self, text: str) -> bool:
-        after = bisect_left(self._stops, text)
-        return after < len(self._stops) and self._stops[after].startswith(text)
 
     def _flush(self) -> list[Waiting]:
         state = self._state

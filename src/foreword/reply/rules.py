@@ -1,6 +1,5 @@
 """Compiles a format into the rules that the parser tries."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +8,9 @@ from typing import Literal
 
 from foreword.formats.syntax import CallSyntax, ReplyFormat, first_marker, literals
 from foreword.formats.table import PLAIN_ARRAY
-from foreword.reply.patterns import Marks, Pattern, compiled, finder
+from foreword.reply.patterns import ANY_NAME, Marks, Pattern, compiled, finder
 from foreword.reply.tagged import TagPatterns
+from foreword.reply.values import escaped
 
 Action = Literal["call", "object", "think", "answer", "skip"]
 Calls = Literal["none", "auto", "required", "named"]
@@ -62,8 +62,9 @@ class Rules:
         self, format: ReplyFormat, calls: Calls, token_ids: Mapping[str, int], odd_names: Sequence[str] = ()
     ) -> None:
         """Tokens in `token_ids` count as markup only when the model writes them as those ids."""
-        self.names = {json.dumps(it, ensure_ascii=False)[1:-1]: it for it in odd_names} | {it: it for it in odd_names}
-        """The tools whose names a call's head would not take as a matter of course, by their spellings."""
+        spellings = ((text, name) for name in odd_names for text in (escaped(name), name))
+        self.names = {text: name for text, name in spellings if ANY_NAME.fullmatch(text)}
+        """The odd names, by their spellings."""
         sources = list(format.calls if calls != "none" else ())
         in_use = "\0".join(replace(format, calls=tuple(sources)).texts)
         self.marks = marks = Marks({token: id for token, id in token_ids.items() if token in in_use})
