@@ -12,7 +12,7 @@ from foreword.reply.events import CallArguments, CallEnd, CallStart, Event
 from foreword.reply.patterns import SPACE, Marks
 from foreword.reply.rules import CompiledSyntax
 from foreword.reply.tagged import TaggedReader, TaggedState, tree_as_json
-from foreword.reply.values import JSON_RUN, Dialect, Malformed, ValueReader, ValueState
+from foreword.reply.values import JSON_RUN, Dialect, Malformed, ValueReader, ValueState, escaped
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args")
 NAME_KEYS = ("name", "tool_name")
@@ -59,13 +59,17 @@ class CallReader:
         self._tags = syntax.tags and TaggedReader(state.tagged, syntax.tags, syntax.string_type, schema, marks)
 
     def passes(self, text: str, events: list[Event]) -> bool:
-        """Takes the usual piece of a long call, which lies within a JSON string and needs no change."""
+        """Takes the usual piece of a long call, which lies within a string."""
         state = self._state
-        is_in_string = state.is_started and state.value.quote and self._syntax.source.body == "json"
-        if not (is_in_string and text and text.isascii() and JSON_RUN.fullmatch(text)):
+        if not (state.is_started and text and text.isascii()):
+            return False
+        if state.value.quote and self._syntax.source.body == "json" and JSON_RUN.fullmatch(text):
+            events.append(CallArguments(state.index, text))
+        elif self._tags and self._tags.passes(text):
+            events.append(CallArguments(state.index, escaped(text)))
+        else:
             return False
         state.written.append(text)
-        events.append(CallArguments(state.index, text))
         return True
 
     def read(self, text: str, position: int, events: list[Event], is_over: bool) -> int:

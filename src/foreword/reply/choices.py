@@ -24,7 +24,9 @@ class ChoiceWriter:
     def __init__(self, request: PromptRequest, pieces: Pieces) -> None:
         self._request = request
         top = request.top_logprobs if isinstance(request, ChatFields) else getattr(request, "logprobs", None)
-        if isinstance(request, ChatFields) and request.logprobs and not request.logprob_token_ids:
+        if request.logprob_token_ids:
+            top = None
+        elif isinstance(request, ChatFields) and request.logprobs:
             top = top or 0  # an engine lists the sampled token even if none is asked for
         self._logprobs = LogprobWriter(pieces, top, bool(request.return_tokens_as_token_ids))
         self._shows_reasoning = getattr(request, "include_reasoning", None) is not False

@@ -62,6 +62,10 @@ class TaggedReader:
                 break
         return position
 
+    def passes(self, text: str) -> bool:
+        """Whether all of the text is surely a part of a string."""
+        return self._state.phase == "string" and not text[-1].isspace() and not self._patterns.next_ending.search(text)
+
     def _between(self, text: str, position: int, out: list[str], is_over: bool) -> int:
         state, patterns = self._state, self._patterns
         start = SPACE.match(text, position).end()  # type: ignore[union-attr]
@@ -102,7 +106,7 @@ class TaggedReader:
         if closed:
             stop = end - len(after) if text.endswith(after, position, end) else end
         else:
-            stop = max(position, end - len(after))
+            stop = max(position, end - len(after)) if text[end - 1 : end].isspace() else end
         position = self._add(text, position, stop, out, bool(closed))
         if not closed:
             return position
