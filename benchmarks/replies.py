@@ -31,16 +31,28 @@ REQUEST: Json = {
     "messages": [{"role": "user", "content": "Write it down."}],
     "tools": [{"type": "function", "function": {"name": "write", "parameters": _PARAMETERS}}],
     "tool_choice": "auto",
+    "chat_template_kwargs": {"enable_thinking": False},
 }
-# Qwen3's format, for transformers.
-RESPONSE_TEMPLATE = {
-    "start_anchor": "<|im_start|>assistant\n",
-    "fields": {
-        "reasoning_content": {"open": "<think>", "close": "</think>"},
-        "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"},
-        "content": {},
+# Each model's calls, as transformers is told of them.
+CALL_FIELDS: dict[str, Json] = {
+    "qwen3": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+    "qwen3.8": {
+        "open_pattern": r"<tool_call>\n<function=(?P<name>\w+)>",
+        "close": "</function>\n</tool_call>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"<parameter=(?P<key>\w+)>\n(?P<value>.*?)\n</parameter>"},
+        "transform": {"name": "{name}", "arguments": "{content}"},
     },
 }
+HEADER = "<|im_start|>assistant\n"
+
+
+def as_json(text: str) -> str:
+    return json.dumps({"name": "write", "arguments": {"text": text}})
+
+
+def as_tags(text: str) -> str:
+    return f"<function=write>\n<parameter=text>\n{text}\n</parameter>\n</function>"
 
 
 def _ids(front: Frontend, text: str) -> list[int]:
@@ -52,12 +64,11 @@ def prose_reply(front: Frontend, corpus: Corpus, tokens: int) -> list[int]:
     return _ids(front, corpus.prose[: tokens * 8])[:tokens]
 
 
-def call_reply(front: Frontend, corpus: Corpus, tokens: int) -> list[int]:
+def call_reply(front: Frontend, corpus: Corpus, tokens: int, call: Callable[[str], str] = as_json) -> list[int]:
     """One call that writes source code, cut to the longest that fits."""
 
     def written(characters: int) -> list[int]:
-        call = json.dumps({"name": "write", "arguments": {"text": corpus.code[:characters]}})
-        return _ids(front, f"<tool_call>\n{call}\n</tool_call>")
+        return _ids(front, f"<tool_call>\n{call(corpus.code[:characters].strip())}\n</tool_call>")
 
     fits, too_long = 0, tokens * 8
     while too_long - fits > 1:
@@ -91,25 +102,32 @@ def _best_cost(read: Callable[[list[int]], Parsed], ids: list[int], runs: int) -
     return 1e6 * min(times) / repeats / len(ids)
 
 
-def in_process(front: Frontend, folder: Path, corpus: Corpus, runs: int, peer_limit: int) -> None:
+def in_process(models: Path, corpus: Corpus, runs: int) -> None:
     from transformers import PreTrainedTokenizerFast
     from transformers.utils.chat_parsing.response_parser import ResponseParser, load_response_template
 
-    prompt, tokenizer = front.chat(REQUEST), PreTrainedTokenizerFast.from_pretrained(folder)
-    template, prefix = load_response_template(RESPONSE_TEMPLATE), _ids(front, "<|im_start|>assistant\n")
-    start = partial(ResponseParser, template, prefix, tools=REQUEST["tools"], tokenizer=tokenizer)
-    ours, theirs = partial(_read_with_foreword, front, prompt), partial(_read_with_transformers, start)
+    cases: list[tuple[str, str, Callable[[Frontend, Corpus, int], list[int]]]] = [
+        ("prose", "qwen3", prose_reply),
+        ("a JSON argument", "qwen3", call_reply),
+        ("an XML argument", "qwen3.8", partial(call_reply, call=as_tags)),
+    ]
     print("| Reply | Tokens | Foreword (µs a token) | ResponseParser | Ratio |\n|---|---:|---:|---:|---:|")
-    for name, write in (("prose", prose_reply), ("one long argument", call_reply)):
+    for name, model, write in cases:
+        front, tokenizer = Frontend.load(models / model), PreTrainedTokenizerFast.from_pretrained(models / model)
+        fields = {
+            "reasoning_content": {"open": "<think>", "close": "</think>"},
+            "tool_calls": CALL_FIELDS[model] | {"repeats": True},
+            "content": {},
+        }
+        template = load_response_template({"start_anchor": HEADER, "fields": fields})
+        start = partial(ResponseParser, template, _ids(front, HEADER), tools=REQUEST["tools"], tokenizer=tokenizer)
+        ours, theirs = partial(_read_with_foreword, front, front.chat(REQUEST)), partial(_read_with_transformers, start)
         for length in LENGTHS:
             ids = write(front, corpus, length)
-            parsed, cost, beside = ours(ids), _best_cost(ours, ids, runs), " | "
-            if length <= peer_limit:
-                if theirs(ids) != parsed:
-                    raise SystemExit(f"The parsers disagree on {name} of {length} tokens.")
-                peer_cost = _best_cost(theirs, ids, runs)
-                beside = f"{peer_cost:.1f} | {peer_cost / cost:.1f}x"
-            print(f"| {name} | {length:,} | {cost:.2f} | {beside} |", flush=True)
+            if ours(ids) != theirs(ids):
+                raise SystemExit(f"The parsers disagree on {name} of {length} tokens.")
+            cost, peer_cost = _best_cost(ours, ids, runs), _best_cost(theirs, ids, runs)
+            print(f"| {name} | {length:,} | {cost:.1f} | {peer_cost:.1f} | {peer_cost / cost:.1f}x |", flush=True)
 
 
 def _stream(server: servers.Server, prompt_ids: list[int], ids: list[int]) -> tuple[float, Any]:
@@ -131,7 +149,8 @@ def _stream(server: servers.Server, prompt_ids: list[int], ids: list[int]) -> tu
     return server.cpu_seconds() - before, json.loads(arguments)
 
 
-def over_http(front: Frontend, folder: Path, corpus: Corpus, runs: int, vllm: Path | None) -> None:
+def over_http(folder: Path, corpus: Corpus, runs: int, vllm: Path | None) -> None:
+    front = Frontend.load(folder)
     shared = [str(folder), "--host", HOST, "--served-model-name", "m", "--max-model-len", "32768"]
     commands = {"Foreword": [sys.executable, "-m", "foreword", "serve", *shared]}
     if vllm:
@@ -140,7 +159,7 @@ def over_http(front: Frontend, folder: Path, corpus: Corpus, runs: int, vllm: Pa
         config = json.loads((folder / "config.json").read_text()) | {"architectures": ["Qwen3ForCausalLM"]}
         (folder / "config.json").write_text(json.dumps(config))
         os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
-        servers.START_TIMEOUT_SECONDS = 600  # it imports torch twice
+        servers.START_TIMEOUT_SECONDS = 600  # vLLM is slow to start
     prompt = front.chat(REQUEST)
     prompt_ids, ids = prompt.token_ids.tolist(), call_reply(front, corpus, STREAMED_TOKENS)
     costs = {}
@@ -162,16 +181,13 @@ def main() -> None:
     parser.add_argument("--vllm", type=Path, metavar="PATH", help="vLLM's executable")
     parser.add_argument("--only", choices=["library", "http"])
     parser.add_argument("--runs", type=int, default=3, help="the best one counts")
-    parser.add_argument("--peer-limit", type=int, default=10_000, help="the longest reply for ResponseParser")
     options = parser.parse_args()
     corpus = load_corpus(options.corpus)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = assemble_model(options.corpus, "qwen3", Path(scratch))
-        front = Frontend.load(folder)
-        if options.only != "http":
-            in_process(front, folder, corpus, options.runs, options.peer_limit)
-        if options.only != "library":
-            over_http(front, folder, corpus, options.runs, options.vllm)
+    if options.only != "http":
+        in_process(options.corpus / "models", corpus, options.runs)
+    if options.only != "library":
+        with tempfile.TemporaryDirectory() as scratch:
+            over_http(assemble_model(options.corpus, "qwen3", Path(scratch)), corpus, options.runs, options.vllm)
 
 
 if __name__ == "__main__":
