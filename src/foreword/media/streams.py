@@ -90,12 +90,11 @@ class Clip:
         self._data = source if isinstance(source, bytes) else b""
         self._pictures: list[Picture] = []
         self.fps = _DEFAULT_FPS
-        self.size: tuple[int, int]
         if isinstance(source, bytes):
             self._read_header()
         else:
             self._take_frames(*(source if isinstance(source, tuple) and len(source) == 2 else (source, {})))
-        check_frame(*self.size, limits.max_pixels, param)
+        check_frame(self.size[0], self.size[1], limits.max_pixels, param)
         _check_duration(self.frame_count / self.fps, limits, param)
 
     @property
