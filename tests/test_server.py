@@ -206,6 +206,15 @@ def test_a_large_request_does_not_stall_a_small_one(front, monkeypatch):
     assert asyncio.run(scenario()) == (200, 200)
 
 
+def test_media_are_prepared_off_the_loop(front, monkeypatch):
+    threads = []
+    chat = front.chat
+    monkeypatch.setattr(front, "chat", lambda request: threads.append(threading.current_thread()) or chat(request))
+    for content in ("hi", [{"type": "image_url", "image_url": {"url": "data:,"}}]):
+        asyncio.run(in_process(App({"m": front})).post(RENDER, json={"messages": [user(content)]}))
+    assert [it is threading.main_thread() for it in threads] == [True, False]
+
+
 def test_a_fault_of_ours_logs_no_text(front, monkeypatch, caplog):
     def broken(text):
         raise KeyError(text)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 from time import perf_counter
 
 import msgspec
@@ -93,7 +92,7 @@ class Gateway:
         else:
             prompts = [front.chat(source)] if isinstance(source, ChatRequest) else front.completion(source)
         _check_choices(len(prompts) * (request.n or 1))
-        scope = replace(scope or Scope(), model=self._model, backend=self._engine.name)
+        scope = msgspec.structs.replace(scope or Scope(), model=self._model, backend=self._engine.name)
         # Callers may repeat an id, and engines refuse that.
         unique = new_request_id()
         scope.request_id = scope.request_id or request.request_id or unique

@@ -10,7 +10,7 @@ from foreword.errors import RequestError
 from foreword.protocol.requests import ChatRequest, JsonObject
 from foreword.reply.choices import ChoiceWriter, Echo, echo_of
 from foreword.reply.derender import envelope, usage
-from foreword.reply.events import Event
+from foreword.reply.events import Event, Text
 from foreword.telemetry import Record
 
 
@@ -25,6 +25,7 @@ class _Choice:
         self.cached_tokens: int | None = None
         self.echo: Echo | None = None
         self.is_first = True
+        self.plain: JsonObject | None = None
 
 
 Progress = AsyncGenerator[tuple[_Choice, list[Event]], None]
@@ -47,7 +48,7 @@ class Generation:
 
     async def response(self) -> JsonObject:
         gathered: list[list[Event]] = [[] for _ in self._choices]
-        with self._record:
+        with self._recording():
             async with aclosing(self._progress()) as progress:
                 async for choice, events in progress:
                     gathered[choice.index] += events
@@ -68,7 +69,7 @@ class Generation:
         is_continuous = bool(options and has_usage and options.continuous_usage_stats)
         if has_usage:
             head["usage"] = None
-        with self._record:
+        with self._recording():
             async with aclosing(self._progress()) as progress:
                 async for choice, events in progress:
                     chunk = {**head, "choices": [self._delta(choice, events)]}
@@ -78,8 +79,16 @@ class Generation:
         if has_usage:
             yield {**head, "usage": self._usage()}
 
+    def _recording(self) -> Record:
+        self._record.schedule = asyncio.get_running_loop().call_soon
+        return self._record
+
     def _delta(self, choice: _Choice, events: list[Event]) -> JsonObject:
         is_first, choice.is_first = choice.is_first, False
+        if self._is_chat and not is_first and len(events) == 1 and type(event := events[0]) is Text:
+            # The usual step. Its choice is the same every time but for the text.
+            choice.plain = choice.plain or self._writer.delta(choice.index, events, False)
+            return {**choice.plain, "delta": {"content": event.text}}
         if self._is_chat:
             written = self._writer.delta(choice.index, events, is_first)
         else:

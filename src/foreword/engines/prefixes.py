@@ -1,8 +1,10 @@
 """Counts the prompt tokens that an engine could have reused, for when it does not say."""
 
+from bisect import bisect_left
 from collections.abc import Hashable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foreword.tokenizer import TokenIds
 
@@ -27,12 +29,14 @@ class Prefixes:
             self._weights = np.concatenate([self._weights, self._random.integers(2**64, size=missing, dtype=np.uint64)])
         # Adding one keeps token 0 from vanishing in the sum.
         sums = ((ids[:length] + np.uint32(1)) * self._weights[:length]).reshape(blocks, _BLOCK).sum(axis=1)
-        hashes = (sums.cumsum() + np.uint64(hash(owner) % 2**64)).tolist()
-        known = next((count for count in range(blocks, 0, -1) if self._knows(hashes[count - 1])), 0)
+        hashes = sums.cumsum() + np.uint64(hash(owner) % 2**64)
         if len(self._new) > _GENERATION:
             self._old, self._new = self._new, set()
-        self._new.update(hashes)
-        return known * _BLOCK
+        recent = _known_blocks(hashes, self._new)
+        self._new.update(hashes[recent:].tolist())
+        return max(recent, _known_blocks(hashes, self._old)) * _BLOCK
 
-    def _knows(self, prefix: int) -> bool:
-        return prefix in self._new or prefix in self._old
+
+def _known_blocks(hashes: NDArray[np.uint64], generation: set[int]) -> int:
+    """A generation that holds a prefix holds all the shorter ones."""
+    return bisect_left(range(len(hashes)), True, key=lambda block: hashes.item(block) not in generation)

@@ -1,11 +1,14 @@
 """The record of one generation: a start, and exactly one ending."""
 
+import operator
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from logging import INFO, WARNING
 from time import perf_counter
 from typing import Any, Self, get_args
+
+import msgspec
 
 from foreword.errors import ForewordError, LoadError
 from foreword.frontend import Frontend
@@ -58,7 +61,7 @@ class Record:
         self._prompts = prompts
         self._sampling = sampling
         self._request = request = prompts[0].request
-        self.scope = replace(
+        self.scope = msgspec.structs.replace(
             scope,
             request_id=scope.request_id or request.request_id or new_request_id(),
             operation="chat" if isinstance(request, ChatRequest) else "generate",
@@ -76,6 +79,9 @@ class Record:
         self.cached_tokens = 0
         """Set it to the number of prompt tokens whose KV the engine reused."""
         self.is_cache_estimated = False
+        self.schedule: Callable[[Callable[[], None]], object] = operator.call
+        """Runs the writing of the start event. A loop's `call_soon` moves that behind the engine's request."""
+        self._owes_start = False
 
     @property
     def trace_headers(self) -> dict[str, str]:
@@ -93,30 +99,38 @@ class Record:
             self._events.setdefault(choice, []).extend(events)
 
     def __enter__(self) -> Self:
-        telemetry, scope, request = self._telemetry, self.scope, self._request
+        telemetry = self._telemetry
         self._started = perf_counter()
         if telemetry.tracer_provider is not None:
-            self._span = Span(telemetry.tracer_provider, scope, self._sampling, bool(request.stream))
-        if logger.isEnabledFor(INFO):
-            shows = telemetry.content != "none"
-            fields = {
-                "architecture": architecture(self._front),
-                "prompt_tokens": self.prompt_tokens,
-                "max_tokens": self._sampling["max_tokens"],
-                "stream": bool(request.stream),
-                "choices": self._choices,
-                "sampling": {name: self._sampling.get(name, unset) for name, unset in _SAMPLING.items()},
-            }
-            if isinstance(request, ChatRequest):
-                fields |= describe_chat(request, shows)
-            else:
-                fields |= describe_prompts(self._prompts, shows)
-            emit(INFO, f"{scope.operation}.start", scope, fields)
-        telemetry.metrics.running[scope.model,] += 1
+            self._span = Span(telemetry.tracer_provider, self.scope, self._sampling, bool(self._request.stream))
+        telemetry.metrics.running[self.scope.model,] += 1
+        self._owes_start = logger.isEnabledFor(INFO)
+        if self._owes_start:
+            self.schedule(self._log_start)
         return self
+
+    def _log_start(self) -> None:
+        if not self._owes_start:
+            return
+        self._owes_start = False
+        request, shows_content = self._request, self._telemetry.content != "none"
+        fields = {
+            "architecture": architecture(self._front),
+            "prompt_tokens": self.prompt_tokens,
+            "max_tokens": self._sampling["max_tokens"],
+            "stream": bool(request.stream),
+            "choices": self._choices,
+            "sampling": {name: self._sampling.get(name, unset) for name, unset in _SAMPLING.items()},
+        }
+        if isinstance(request, ChatRequest):
+            fields |= describe_chat(request, shows_content)
+        else:
+            fields |= describe_prompts(self._prompts, shows_content)
+        emit(INFO, f"{self.scope.operation}.start", self.scope, fields)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         now, scope = perf_counter(), self.scope
+        self._log_start()
         code = None
         if isinstance(error, Exception):  # its message could quote the prompt
             code = getattr(error, "code", "error") if isinstance(error, ForewordError) else type(error).__name__
