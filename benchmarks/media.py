@@ -34,7 +34,7 @@ assert ours.keys() == theirs.keys()
 for name, it in theirs.items():
     assert (ours[name].field, ours[name].data.shape) == (it.field, it.data.shape), name
     gap = (ours[name].data.double() - it.data.double()).abs()
-    print(f"  {name}: {ours[name].data.dtype} and {it.data.dtype}, at most {gap.max():g} apart, {gap.mean():.2g} on average")
+    print(f"  {name}: at most {gap.max():g} apart, {gap.mean():.2g} on average")
 """
 _seeds = count()
 

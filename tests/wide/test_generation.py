@@ -25,7 +25,7 @@ def torch():
 def greedy(model, inputs, tokens=12):
     import torch
 
-    tensors = {name: torch.as_tensor(np.array(value)) for name, value in inputs.items()}
+    tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
     return model.generate(**tensors, max_new_tokens=tokens, do_sample=False, num_beams=1)[0].tolist()
 
 
