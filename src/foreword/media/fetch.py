@@ -43,16 +43,25 @@ def too_large(param: str) -> RequestError:
     return RequestError("the prompt's media files are too large together. Send fewer or smaller ones.", param)
 
 
-def data_url_bytes(url: str, param: str) -> bytes:
+def data_url_bytes(url: str, param: str, decode: Callable[[str], bytes] = binascii.a2b_base64) -> bytes:
     header, comma, data = url.partition(",")
     try:
         if comma and header.lower().endswith(";base64"):
-            return binascii.a2b_base64(unquote(data) if "%" in data else data)
+            return decode(unquote(data) if "%" in data else data)
     except ValueError:
         raise RequestError("its data is not valid base64.", param) from None
     if not comma:
         raise RequestError("a data URL is data:TYPE;base64,DATA.", param)
     return unquote_to_bytes(data)
+
+
+def _quick_base64(text: str) -> bytes:
+    from pybase64 import b64decode  # of the media extra
+
+    try:
+        return b64decode(text, validate=True)  # only the strict form is vectorized
+    except ValueError:
+        return b64decode(text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +76,7 @@ class Fetcher:
         scheme = url[:8].partition(":")[0].lower()
         try:
             if scheme == "data":
-                data = data_url_bytes(url, param)
+                data = data_url_bytes(url, param, _quick_base64)
             elif scheme == "file":
                 data = self._read_file(urlsplit(url), param, max_bytes)
             else:

@@ -1,6 +1,6 @@
 """An image's tokens from its size alone, so that counting and routing need no pixels."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
 
@@ -49,14 +49,21 @@ class ImageLayouts:
         return bool(self._probes) and all(runs)
 
     def of(self, size: tuple[int, int], param: str) -> Layout:
+        return self._remembered(size, lambda: self._from_size(size, param))
+
+    def _from_size(self, size: tuple[int, int], param: str) -> Layout:
         signature = self._processor.size_signature(size, self._options) if self._probes else None
-        if signature and self.is_a_run:
-            model = self._probes[0][1]
-            fields = {key: np.full(signature[0], value[0]) for key, value in model.token_fields.items()}
-            return replace(model, ids=np.full(signature[0], model.placeholder, np.uint32), token_fields=fields)
-        key = ("signature", signature) if signature else size
+        if not signature:
+            return self._from_blank(size, param)
+        if not self.is_a_run:
+            return self._remembered(("signature", signature), lambda: self._from_blank(size, param))
+        model = self._probes[0][1]
+        fields = {key: np.full(signature[0], value[0]) for key, value in model.token_fields.items()}
+        return replace(model, ids=np.full(signature[0], model.placeholder, np.uint32), token_fields=fields)
+
+    def _remembered(self, key: Hashable, make: Callable[[], Layout]) -> Layout:
         layout = self._known.get(key)
         if layout is None:
-            layout = self._from_blank(size, param)
+            layout = make()
             self._known.put(key, layout, 16 * len(layout.ids) + 1000)
         return layout
