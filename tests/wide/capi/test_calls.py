@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foreword import Frontend
-from tests.models import TOOLS_TEMPLATE, WEATHER, oracle, oracle_ids, reference_text, user
+from tests.models import TOOLS_TEMPLATE, WEATHER, image_part, noise, oracle, oracle_ids, reference_text, user
 
 pytestmark = pytest.mark.wide
 GARBAGE = 0xBAD
@@ -170,6 +170,13 @@ def test_render_has_sampling_and_takes_a_nul(library):
     )
     assert render["token_ids"] == oracle_ids(reference_text(TOOLS_TEMPLATE, [user("a\0b")]))
     assert render["sampling_params"].items() >= {"temperature": 0.5, "max_tokens": 7}.items()
+
+
+def test_render_has_media(library, vision_folder):
+    request = body([image_part(noise())])
+    features = json.loads(library.text("render_chat_request", request, library.create(vision_folder)))["features"]
+    assert features["mm_placeholders"]["image"][0]["length"] == 4
+    assert features["kwargs_data"]["image"][0]
 
 
 def test_special_tokens_are_added_and_skipped(library):
