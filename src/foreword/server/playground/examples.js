@@ -1,4 +1,4 @@
-// Requests to start from. The first suits any chat template.
+// Requests to start from. The page opens with the first, so it needs no tools.
 
 const trains = {
   type: "function",

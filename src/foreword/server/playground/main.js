@@ -46,6 +46,7 @@ function named(text) {
 }
 
 function changed({ typed } = {}) {
+  if (!models) return;
   clearTimeout(timer);
   pending.abort();
   byId("result").setAttribute("aria-busy", true);
@@ -62,7 +63,6 @@ function selected(tab) {
 }
 
 async function refresh() {
-  if (!models) return;
   const { signal } = (pending = new AbortController());
   try {
     if (tabs.current === "chat") showChat();

@@ -40,6 +40,16 @@ export class Prompt {
     return call ? "call" : originOfRole(this.request.messages[index]?.role);
   }
 
+  /** How many tokens of each message are tool calls. */
+  callTokens() {
+    const counts = new Map();
+    this.spans.forEach(({ start, end, source }, index) => {
+      const [message] = source.split(".");
+      if (this.origins[index] === "call") counts.set(message, (counts.get(message) ?? 0) + end - start);
+    });
+    return counts;
+  }
+
   /** The first token of a source or of anything inside it; undefined if it left none. */
   firstTokenOf(source) {
     const within = (it) => it === source || it.startsWith(`${source}.`) || it.startsWith(`${source}[`);

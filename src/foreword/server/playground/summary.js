@@ -10,19 +10,22 @@ const swatch = (origin) => make("span", `swatch ${origin}`);
 export function showSummary(prompt, limit, { goTo, reveal }) {
   byId("count").textContent = tokenCount(prompt.length);
   byId("context").textContent = limit ? `${percent(prompt.length, limit)} of a context of ${number(limit)}` : "";
+  byId("context").classList.toggle("over", Boolean(limit) && prompt.length > limit);
   const mask = prompt.assistant_mask;
   byId("mask").disabled = !mask;
   byId("mask").checked &&= Boolean(mask);
   byId("mask-label").textContent = mask ? `Assistant mask: ${tokenCount(mask.reduce((a, b) => a + b, 0))}` : "No mask";
-  fill(byId("bar"), prompt.usage.filter((it) => it.tokens).map((it) => segment(prompt, it, goTo)));
+  const calls = prompt.callTokens();
+  fill(byId("bar"), prompt.usage.map((it) => segment(prompt, it, calls.get(it.source), goTo)));
   fill(byId("legend"), legend(prompt));
   const maskNotes = prompt.mask_error ? [make("li", "", `No assistant mask: ${prompt.mask_error}`)] : [];
   fill(byId("notes"), [...maskNotes, ...prompt.notes.map((it) => note(it, reveal))]);
 }
 
-function segment(prompt, { source, tokens }, goTo) {
+function segment(prompt, { source, tokens }, callTokens, goTo) {
   const node = make("span", prompt.originOf(source));
   node.style.flexGrow = tokens;
+  if (callTokens) node.appendChild(make("div", "call")).style.width = percent(callTokens, tokens);
   node.title = `${source}: ${tokenCount(tokens)}`;
   node.addEventListener("click", () => goTo(prompt.firstTokenOf(source)));
   return node;
@@ -50,7 +53,7 @@ export function showUsage(prompt, goTo) {
     return make(
       "tr",
       "",
-      make("td", "", tokens ? button(source, () => goTo(prompt.firstTokenOf(source))) : make("code", "", source)),
+      make("td", "", button(source, () => goTo(prompt.firstTokenOf(source)))),
       make("td", "", swatch(origin), ORIGINS[origin]),
       make("td", "number", number(tokens)),
       make("td", "number quiet", percent(tokens, prompt.length)),

@@ -53,7 +53,7 @@ export class TokenView {
 
   /** `parting` is the first token that another prompt does not share. */
   show(prompt, parting = null) {
-    const scrolled = this.#root.scrollTop;
+    const place = this.#place();
     this.#prompt = prompt;
     this.#parting = parting;
     this.#cursor = Math.max(0, Math.min(parting ?? this.#cursor, (prompt?.length ?? 0) - 1));
@@ -61,8 +61,7 @@ export class TokenView {
     this.#blocks = new Map(prompt ? this.#cut(prompt.token_texts) : []);
     this.#describe(null);
     fill(this.#root, this.#blocks.keys());
-    this.#root.scrollTop = scrolled;
-    if (parting === null) this.#drawVisible();
+    if (parting === null) this.#returnTo(place);
     else this.#scrollTo(this.#point(this.#cursor), true);
     for (const block of this.#blocks.keys()) this.#observer.observe(block);
   }
@@ -114,11 +113,22 @@ export class TokenView {
     block.replaceChildren();
   }
 
-  /** The observer would do this a frame later, which flickers. */
-  #drawVisible() {
-    const { scrollTop, clientHeight } = this.#root;
-    const isVisible = (it) => it.offsetTop < scrollTop + clientHeight && it.offsetTop + it.offsetHeight > scrollTop;
-    for (const block of [...this.#blocks.keys()].filter(isVisible)) this.#draw(block);
+  /** The top block, and how far into it the view starts. A count of pixels alone would drift with guessed heights. */
+  #place() {
+    const { scrollTop } = this.#root;
+    const index = Math.max(0, [...this.#blocks.keys()].findIndex((it) => it.offsetTop + it.offsetHeight > scrollTop));
+    return { index, offset: scrollTop && scrollTop - this.#root.children[index].offsetTop };
+  }
+
+  /** Draws at once what the observer would draw a frame later, which flickers. */
+  #returnTo({ index, offset }) {
+    const top = this.#root.children[index];
+    if (!top) return;
+    const bottom = () => top.offsetTop + offset + this.#root.clientHeight;
+    for (let block = top.previousSibling ?? top; block && block.offsetTop < bottom(); block = block.nextSibling) {
+      this.#draw(block);
+    }
+    this.#root.scrollTop = index || offset ? top.offsetTop + offset : 0;
   }
 
   #point(index) {
