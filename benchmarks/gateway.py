@@ -9,13 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import uvloop
 
-from benchmarks.client import HOST
+from benchmarks.client import HOST, post_batch
 from benchmarks.corpus import MAX_MODEL_LEN, MODEL_CONFIGS, assemble_model, load_corpus
 from benchmarks.servers import Server, serve
 from benchmarks.workloads import SERVED_NAME, Author, build_batch
@@ -30,7 +30,7 @@ TOKEN_SECONDS = 0.01  # long enough that each token comes alone, which costs the
 
 
 def _run_engine(pipe: Connection) -> None:
-    with ScriptedEngine(keeps_requests=False) as engine:
+    with ScriptedEngine(keeps_requests=False) as engine, suppress(EOFError):
         pipe.send(engine.port)
         while script := pipe.recv():
             engine.play(**script)
@@ -84,10 +84,15 @@ def measure(server: Server, engine: Engine, front: Frontend, author: Author, sca
     reply = front.encode(author.say("assistant", 5000)["content"], add_special_tokens=False).tolist()[:STREAM_TOKENS]
     engine.play(reply[:1])
     for workload in ("chat", "agent"):
+        batch, before = build_batch(author, workload, scale), server.cpu_seconds()
+        post_batch(server.port, batch, 1)
+        figures[f"CPU per `{workload}` request, render route"] = (server.cpu_seconds() - before) / len(batch.bodies)
         bodies = streaming(author, workload, scale)
         before = server.cpu_seconds()
         through = stream_all(server.port, CHAT, [bodies])
-        figures[f"CPU per `{workload}` request"] = (server.cpu_seconds() - before) / len(bodies)
+        figures[f"CPU per `{workload}` request, with a reply of one token"] = (server.cpu_seconds() - before) / len(
+            bodies
+        )
         rendered = [to_json(front.generate_request(front.chat(body))) for body in bodies]
         added = [ours - bare for ours, bare in zip(through, stream_all(engine.port, GENERATE, [rendered]), strict=True)]
         figures[f"Added to the first token of `{workload}`, median"] = statistics.median(added)

@@ -102,6 +102,23 @@ def test_completions_echo_with_the_same_offsets_in_a_stream(api, engine, model):
     assert [offset for part in parts for offset in part.logprobs.text_offset] == logprobs.text_offset
 
 
+@pytest.mark.parametrize(("text", "count"), [("🦩", 4), ("\ufffd!", 2)])
+def test_ids_that_llama_cpp_omits_are_spelled_again(api, engine, text, count):
+    """The second text is what it makes of a character that was begun and never finished."""
+    events = [
+        {"tokens": [], "stop": False, "tokens_predicted": 99, "prompt_progress": {"cache": 3}},
+        {"tokens": oracle_ids(text)[-1:], "content": text, "stop": False, "tokens_predicted": count},
+        {"tokens": [], "stop": True, "stop_type": "limit", "tokens_predicted": count + 1, "timings": {"cache_n": 3}},
+    ]
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+    engine.play(
+        raw=b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    )
+    response = api.chat.completions.create(model="llama.cpp", messages=HI)
+    assert (response.choices[0].message.content, response.choices[0].finish_reason) == (text, "length")
+    assert (response.usage.completion_tokens, response.usage.prompt_tokens_details.cached_tokens) == (count + 1, 3)
+
+
 def test_cached_tokens_are_counted_when_the_engine_gives_none(api, engine):
     def cached(prompt, **extra):
         response = api.completions.create(model="vllm", prompt=prompt, extra_body=extra)

@@ -1,6 +1,7 @@
 """What we send to vLLM and SGLang, and what their stand-in answers, against their own types."""
 
 import asyncio
+import base64
 import json
 import sys
 import types
@@ -10,6 +11,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from foreword import Frontend, RequestError
 from foreword.engines import Gateway, open_engine
 from tests.models import WEATHER, oracle_ids, user
 from tests.scripted import Script, ScriptedEngine, _vllm_events, _vllm_whole
@@ -73,3 +75,19 @@ def test_vllm_takes_what_we_send_and_gives_what_we_script(front):
         check(_vllm_whole(body, [5], Script()), "GenerateTokensResponse")
         for event in _vllm_events(body, [5, 6], Script(cached=1)):
             check(event, "GenerateTokensStreamResponse")
+
+
+def test_media_reach_vllm_as_features():
+    front = Frontend.load("HuggingFaceTB/SmolVLM-256M-Instruct")
+    data = base64.b64encode((ROOT / "corpus/images/greyscale.jpg").read_bytes()).decode()
+    part = {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{data}"}}
+    request = {"messages": [user([part])], "mm_processor_kwargs": {"do_image_splitting": False}}
+    with ScriptedEngine() as engine:
+        engine.play([100])
+        asyncio.run(Gateway(front, open_engine(f"vllm={engine.url}")).chat(request))
+        with pytest.raises(RequestError, match="cannot take images"):
+            asyncio.run(Gateway(front, open_engine(f"sglang={engine.url}")).chat(request))
+    ((body,), image_token) = engine.requests, front.tokenizer.token_id("<image>")
+    (place,) = body["features"]["mm_placeholders"]["image"]
+    assert body["token_ids"][place["offset"] :][: place["length"]].count(image_token) == 64
+    assert body["features"]["kwargs_data"]["image"][0]

@@ -56,7 +56,7 @@ class Local:
             raise unsupported(self.name, "give so many logprobs", f"Ask for at most {_MAX_LOGPROBS}", "logprobs")
         if "prompt_logprobs" in sampling and (prompt.embeds is not None or prompt.encoder):
             raise unsupported(self.name, "score this kind of prompt", "Remove echo or logprobs", "echo")
-        if sum(map(bool, (prompt.request.structured_outputs or {}).values())) > 1:
+        if prompt.constraint and len(prompt.constraint.for_engine("json_schema")[0] or ()) > 1:
             raise unsupported(self.name, "take a constraint's options", "Send it alone", "structured_outputs")
         grammar = prompt.constraint.llguidance if prompt.constraint else None
         return [self._steps(job, grammar, seed) for seed in job.seeds()]
