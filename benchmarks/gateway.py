@@ -25,6 +25,7 @@ from tests.scripted import ScriptedEngine
 
 CHAT, GENERATE = b"/v1/chat/completions", b"/inference/v1/generate"
 HEAD = b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+STEP_SECONDS = 0.001
 STREAMS, STREAM_TOKENS = 16, 500
 TOKEN_SECONDS = 0.01  # long enough that each token comes alone, which costs the most
 
@@ -82,17 +83,20 @@ def streaming(author: Author, workload: str, scale: float) -> list[bytes]:
 def measure(server: Server, engine: Engine, front: Frontend, author: Author, scale: float) -> dict[str, float]:
     figures = {}
     reply = front.encode(author.say("assistant", 5000)["content"], add_special_tokens=False).tolist()[:STREAM_TOKENS]
-    engine.play(reply[:1])
     for workload in ("chat", "agent"):
         batch, before = build_batch(author, workload, scale), server.cpu_seconds()
         post_batch(server.port, batch, 1)
         figures[f"CPU per `{workload}` request, render route"] = (server.cpu_seconds() - before) / len(batch.bodies)
+
+        engine.play(reply[:1])
+        bodies, before = streaming(author, workload, scale), server.cpu_seconds()
+        stream_all(server.port, CHAT, [bodies])
+        figures[f"CPU per `{workload}` request, one-token reply"] = (server.cpu_seconds() - before) / len(bodies)
+
+        # With an engine that took no time, the work that follows a first token would count as waiting for it.
+        engine.play(reply[:2], STEP_SECONDS)
         bodies = streaming(author, workload, scale)
-        before = server.cpu_seconds()
         through = stream_all(server.port, CHAT, [bodies])
-        figures[f"CPU per `{workload}` request, with a reply of one token"] = (server.cpu_seconds() - before) / len(
-            bodies
-        )
         rendered = [to_json(front.generate_request(front.chat(body))) for body in bodies]
         added = [ours - bare for ours, bare in zip(through, stream_all(engine.port, GENERATE, [rendered]), strict=True)]
         figures[f"Added to the first token of `{workload}`, median"] = statistics.median(added)

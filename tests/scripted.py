@@ -22,6 +22,7 @@ class Script:
     ending: str = "stop"
     """A finish reason, or how to fail after the ids: hang, die, error or silence."""
     delay: float = 0
+    """Seconds before each event."""
     cached: int | None = None
     is_incremental: bool = False
     raw: bytes | None = None
@@ -121,12 +122,12 @@ class ScriptedEngine:
         writer.write(_STREAM)
         events = {"/inference/v1/generate": _vllm_events, "/generate": _sglang_events}[path](body, ids, script)
         for event in events:
-            writer.write(_chunk(json.dumps(event)))
-            self.sent += 1
-            await writer.drain()
             await asyncio.sleep(script.delay)
             if reader.at_eof() and script.delay:
                 raise ConnectionResetError
+            writer.write(_chunk(json.dumps(event)))
+            self.sent += 1
+            await writer.drain()
         if script.ending == "hang":
             await reader.read()
         if script.ending in ("hang", "die"):
