@@ -21,7 +21,7 @@ class Post:
 
 
 def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
-    prompt = front.chat(request)
+    prompt = front.chat(request, tensors=False)
     result = front.generate_request(prompt, f"chatcmpl-{request_id}")
     result.token_ids = prompt.ids_for_json()  # type: ignore[assignment]
     return result, len(prompt.token_ids)
