@@ -1,17 +1,19 @@
 """Media on real checkpoints' files, against transformers' processors on their Pillow path."""
 
+import base64
 import io
 import json
 import shutil
 import zlib
 from functools import cache
 
+import msgspec
 import numpy as np
 import pytest
 import transformers
 from PIL import Image, ImageOps
 
-from foreword import Frontend
+from foreword import Frontend, RequestError
 from tests.models import data_url, image_part, noise, text_parts, user
 from tests.sounds import moving_frames, video_bytes
 from tests.wide import corpus
@@ -106,6 +108,37 @@ def test_other_processor_configs(tmp_path, model, processor):
             if path.name != "config.json" or source.startswith("models"):
                 shutil.copyfile(path, tmp_path / path.name)
     assert_same((Frontend.load(tmp_path), reference_processor(tmp_path)), [noise(1500, 1100)], [noise(1500, 1100)])
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("smolvlm", {"size": {"shortest_edge": 2048}}),
+        ("qwen2.5-vl", {"min_pixels": 1 << 25}),
+        ("qwen2.5-vl", {"size": {"shortest_edge": 12_000_000}}),
+    ],
+)
+def test_options_cannot_blow_up_a_small_image(model, options):
+    with pytest.raises(RequestError) as caught:
+        load(model)[0].tokenize({"messages": [user([image_part(noise())])], "mm_processor_kwargs": options})
+    assert caught.value.param.startswith("mm_processor_kwargs")
+
+
+# As `_get_mm_fields_config` of vLLM's models has them.
+@pytest.mark.parametrize(
+    ("model", "fields"),
+    [
+        ("llava-1.5", {"pixel_values": ([3, 336, 336], "batched")}),
+        ("gemma-3", {"pixel_values": ([1, 3, 896, 896], "flat"), "num_patches": ([], "batched")}),
+    ],
+)
+def test_fields_for_vllm(model, fields):
+    front = load(model)[0]
+    (data,) = front.generate_request(front.chat({"messages": [user([image_part(noise())])]})).features["kwargs_data"][
+        "image"
+    ]
+    ours = msgspec.msgpack.decode(base64.b64decode(data))
+    assert {name: (it["data"][1], it["field"][0]) for name, it in ours.items()} == fields
 
 
 # Recorded from transformers 5.27 with torchvision, at two frames a second: the grid, and the CRC-32 of the ids' list.

@@ -8,8 +8,8 @@ from foreword.protocol.requests import JsonObject
 
 WHITE = (255, 255, 255)
 VIDEO_OPTIONS = frozenset(["fps", "num_frames", "do_sample_frames", "size", "min_pixels", "max_pixels"])
-_SIZE_KEYS = {"shortest_edge", "longest_edge", "height", "width"}
 _MAX_PIXELS = 1 << 25
+_MAX_LEAST_PIXELS = 1 << 22  # even the smallest file is scaled up to this
 _Rule = tuple[Callable[[Any], bool], str]
 
 
@@ -20,7 +20,8 @@ def _between(low: float, high: float, *kinds: type) -> _Rule:
 _FLAG: _Rule = lambda value: type(value) is bool, "true or false"
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(["do_image_splitting", "do_pan_and_scan", "crop_to_patches", "do_sample_frames"], _FLAG),
-    **dict.fromkeys(["min_pixels", "max_pixels"], _between(256, _MAX_PIXELS, int)),
+    "min_pixels": _between(256, _MAX_LEAST_PIXELS, int),
+    "max_pixels": _between(256, _MAX_PIXELS, int),
     **dict.fromkeys(["min_patches", "max_patches", "pan_and_scan_max_num_crops"], _between(1, 64, int)),
     "pan_and_scan_min_crop_size": _between(32, 8192, int),
     "pan_and_scan_min_ratio_to_activate": _between(1, 200, int, float),
@@ -32,13 +33,16 @@ _RULES: dict[str, _Rule] = {
 
 def check_processor_options(options: JsonObject, known: set[str], default_size: Mapping[str, int]) -> None:
     """Only options whose cost can be bounded are taken, and only if this model's processor has them."""
-    largest = max(default_size.values(), default=0)
+    # Another kind of edge would be another rule: a short side as long as the longest may be gives a huge image.
+    most = dict.fromkeys(default_size, max(default_size.values(), default=0))
+    if "shortest_edge" in most:
+        most["shortest_edge"] = min(most["shortest_edge"], _MAX_LEAST_PIXELS)
 
     def is_size(value: Any) -> bool:
-        has_keys = isinstance(value, dict) and value and value.keys() <= _SIZE_KEYS
-        return bool(has_keys) and all(type(side) is int and 16 <= side <= largest for side in value.values())
+        has_keys = isinstance(value, dict) and value and value.keys() <= most.keys()
+        return bool(has_keys) and all(type(side) is int and 16 <= side <= most[key] for key, side in value.items())
 
-    rules = {**_RULES, "size": (is_size, f"like {dict(default_size)}, with numbers from 16 to {largest:,}")}
+    rules = {**_RULES, "size": (is_size, f"an object with numbers from 16 up to {most}")}
     for name, value in options.items():
         if name not in rules or name not in known:
             allowed = ", ".join(sorted(rules.keys() & known)) or "none"
