@@ -4,13 +4,18 @@ import base64
 import io
 import subprocess
 import sys
+import time
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
+import transformers
 from PIL import Image, ImageOps
 
 from foreword import Frontend, RequestError
 from foreword.media import MediaLimits
+from foreword.media.fetch import Fetcher
 from foreword.media.images import Picture
 from foreword.media.streams import Clip, read_audio
 from tests.models import (
@@ -23,6 +28,7 @@ from tests.models import (
     oracle_ids,
     text_parts,
     user,
+    write_model,
 )
 from tests.sounds import moving_frames, tone, video_bytes, wav_bytes
 
@@ -38,6 +44,14 @@ def refusal(front, *parts, **fields):
     with pytest.raises(RequestError) as caught:
         chat(front, *parts, **fields)
     return caught.value
+
+
+def float_wav(samples):
+    file, frame = io.BytesIO(), av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame.sample_rate = 16000
+    with av.open(file, "w", format="wav") as container:
+        container.mux(container.add_stream("pcm_f32le", rate=16000, layout="mono").encode(frame))
+    return file.getvalue()
 
 
 def shown(data):
@@ -134,6 +148,27 @@ class TestPixels:
             assert len(samples) == 16000
             assert np.abs(samples - tone())[100:-100].max() < 1e-3
 
+    @pytest.mark.parametrize(("kind", "scale", "middle"), [(np.uint8, 128, 128), (np.int16, 2**15, 0)])
+    def test_integer_samples(self, kind, scale, middle):
+        samples = read_audio(np.rint(tone() * scale + middle).astype(kind), 16000, MediaLimits(), "audio")
+        assert np.abs(samples - tone()).max() < 0.01
+
+    def test_plain_integers_are_eight_bit_pixels(self):
+        grey = noise().convert("L")
+        assert np.array_equal(shown(np.asarray(grey, np.int32)), grey.convert("RGB"))
+        assert np.array_equal(shown(np.asarray(noise(), np.int64)), noise())
+
+    def test_a_turned_mp4(self):
+        frames, file = moving_frames(3, 64, 32), io.BytesIO()
+        with av.open(file, "w", format="mp4") as container:
+            stream = container.add_stream("libx264", rate=3, width=64, height=32)
+            stream.set_display_rotation(90)  # counter-clockwise
+            for frame in [*(av.VideoFrame.from_ndarray(it, format="rgb24") for it in frames), None]:
+                container.mux(stream.encode(frame))
+        clip = Clip(file.getvalue(), MediaLimits(), "video")
+        assert clip.size == (32, 64)
+        assert np.abs(np.asarray(next(clip.frames([2], WHITE)), int) - np.rot90(frames[2])).mean() < 10
+
     def test_video_frames(self):
         frames = moving_frames(6, 32, 24)
         clip = Clip(video_bytes(frames, 3), MediaLimits(), "video")
@@ -175,6 +210,16 @@ print(foreword.Frontend.load({str(vision_folder)!r}).prepare({{"prompt": "<|imag
             "since_last_read": {"requests": 1, "queries": 1, "hits": 0, "cleared": True},
         }
 
+    def test_reusing_a_buffer_does_not_poison_the_cache(self, seeing):
+        def prepared(image, salt, **options):
+            given = {"prompt": "<|image|>", "multi_modal_data": {"image": image}, "cache_salt": salt}
+            return seeing.prepare(given, **options).media[0]
+
+        buffer = np.array(noise())
+        late = prepared(buffer, "reused", mm_payload="none")
+        buffer[:] = 0
+        assert np.array_equal(late.tensors["pixel_values"], prepared(noise(), "fresh").tensors["pixel_values"])
+
     def test_the_cache_is_bounded(self, vision_folder):
         front = Frontend.load(vision_folder, mm_processor_cache_gb=1e-4)
         for seed in [*range(30), 29, 0]:
@@ -206,7 +251,15 @@ class TestRefusals:
         with pytest.raises(RequestError, match="longer than"):
             Clip(video_bytes(moving_frames(6, 32, 24), 3), MediaLimits(max_seconds=1), "video")
 
-    @pytest.mark.parametrize("options", [{"size": {"shortest_edge": 10**5}}, {"size": 1}, {"return_tensors": "pt"}])
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"size": {"shortest_edge": 10**5}},
+            {"size": {"height": 20, "width": 20}},
+            {"size": 1},
+            {"return_tensors": "pt"},
+        ],
+    )
     def test_processor_options(self, seeing, options):
         assert refusal(seeing, image_part(noise()), mm_processor_kwargs=options).param.startswith("mm_processor_kwargs")
 
@@ -214,9 +267,110 @@ class TestRefusals:
     def test_what_is_no_image(self, seeing, url):
         assert refusal(seeing, image_part(url)).param == "messages[0].content[0]"
 
+    @pytest.mark.parametrize(
+        "image", [Image.open(io.BytesIO(image_bytes(noise())[:200])), io.BytesIO(), Path("\0"), np.full((9, 9), np.nan)]
+    )
+    def test_objects_that_are_no_image(self, seeing, image):
+        with pytest.raises(RequestError) as caught:
+            seeing.prepare({"prompt": "<|image|>", "multi_modal_data": {"image": image}})
+        assert caught.value.param == "prompt.multi_modal_data.image[0]"
+
+    @pytest.mark.parametrize("key", ["multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"])
+    def test_an_array_for_an_object(self, seeing, key):
+        with pytest.raises(RequestError) as caught:
+            seeing.prepare({"prompt": "<|image|>", key: np.asarray(noise())})
+        assert caught.value.param == f"prompt.{key}"
+
+    @pytest.mark.parametrize(
+        "audio",
+        [float_wav(tone() * np.nan), tone() * 1e38, tone() * 1j, np.arange(99), (tone(), np.inf)],
+        ids=["nan", "huge", "complex", "int64", "rate"],
+    )
+    def test_what_is_no_sound(self, audio):
+        with pytest.raises(RequestError, match="finite"):
+            read_audio(audio, 16000, MediaLimits(), "audio")
+
+    @pytest.mark.parametrize("video", [np.array(1), np.asarray(noise()), ([noise()], {"fps": np.inf})])
+    def test_what_is_no_video(self, video):
+        with pytest.raises(RequestError, match="video is a file"):
+            Clip(video, MediaLimits(), "video")
+
+    def test_items_share_the_time(self, vision_folder, monkeypatch):
+        monkeypatch.setattr(Fetcher, "fetch", lambda *_: time.sleep(0.1) or image_bytes(noise()))
+        front = Frontend.load(vision_folder, media_limits={"timeout": 0.05})
+        assert refusal(front, *[image_part(noise())] * 2).param == "messages[0].content[1]"
+
     def test_a_model_for_text(self, load):
         error = refusal(load(PARTS_TEMPLATE), image_part(noise()))
         assert "text only" in str(error)
+
+
+class TestFamilies:
+    """Processors with their default configs, on the small tokenizer."""
+
+    TEMPLATE = "{% for m in messages %}{% for p in m.content %}{{ p.text if p.type == 'text' else '<|see|><|image|><|seen|>' if p.type == 'audio' else '' }}{% endfor %}{% endfor %}"  # fmt: skip
+
+    def load(self, folder, tokens, **config):
+        named = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "pad_token": "<unk>"}
+        write_model(folder, tokenizer_config={**named, "extra_special_tokens": tokens}, processor_config=config)
+        return Frontend.load(folder, chat_template=self.TEMPLATE, max_model_len=10**5)
+
+    @pytest.fixture
+    def hearing(self, tmp_path):
+        tokens = {"audio_token": "<|image|>", "audio_bos_token": "<|see|>", "audio_eos_token": "<|seen|>"}
+        extractor = {"feature_extractor_type": "WhisperFeatureExtractor"}
+        return self.load(tmp_path, tokens, processor_class="Qwen2AudioProcessor", feature_extractor=extractor)
+
+    @pytest.fixture
+    def gemma(self, tmp_path):
+        """Its config holds all parts in one file, as transformers 5 saves them."""
+        tokens = {"image_token": "<|image|>", "audio_token": "<|turn|>"}
+        tokens |= {"boi_token": "<|see|>", "eoi_token": "<|seen|>", "boa_token": "<|see|>", "eoa_token": "<|seen|>"}
+        return self.load(
+            tmp_path,
+            tokens,
+            processor_class="Gemma4Processor",
+            image_processor={"image_processor_type": "Gemma4ImageProcessor"},
+            feature_extractor={"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+            video_processor={"video_processor_type": "Gemma4VideoProcessor"},
+        )
+
+    def test_audio_parts(self, hearing, tmp_path):
+        sounds = [np.rint(tone(seconds=seconds) * 2**15) / 2**15 for seconds in (1, 2, 0.5)]
+        urls = [data_url(wav_bytes(it)) for it in sounds]
+        prompt = chat(
+            hearing,
+            {"type": "audio_url", "audio_url": {"url": urls[0]}},
+            {"type": "input_audio", "input_audio": {"data": urls[1].partition(",")[2], "format": "wav"}},
+            {"type": "input_audio", "input_audio": {"data": urls[2]}},
+        )
+        expected = transformers.Qwen2AudioProcessor.from_pretrained(tmp_path)(
+            text=prompt.text, audio=sounds, sampling_rate=16000, add_special_tokens=False, return_tensors="np"
+        )
+        ours = prompt.model_inputs()
+        assert ours.keys() == expected.keys()
+        for name, value in expected.items():
+            np.testing.assert_allclose(ours[name], value, atol=1e-5)
+
+    def test_a_video_part_in_the_config_is_left_out(self, gemma):
+        prompt = gemma.prepare({"prompt": "<|image|>", "multi_modal_data": {"image": noise()}})
+        expected = transformers.Gemma4ImageProcessorPil()([noise()], return_tensors="np")
+        assert np.count_nonzero(prompt.token_ids == PAD) == expected["num_soft_tokens_per_image"][0]
+        assert np.array_equal(prompt.media[0].tensors["pixel_values"], expected["pixel_values"])
+
+    @pytest.mark.parametrize(("seconds", "reason"), [(31, "30 seconds"), (0.001, "too short")])
+    def test_audio_is_never_cut_or_dropped(self, gemma, seconds, reason):
+        with pytest.raises(RequestError, match=reason):
+            gemma.prepare({"prompt": "<|turn|>", "multi_modal_data": {"audio": tone(seconds=seconds)}})
+
+    @pytest.mark.parametrize(
+        ("family", "count", "reason"), [("Mllama", 1, "rewrites the text"), ("LlavaOnevision", 2, "as a whole")]
+    )
+    def test_a_processor_that_looks_beyond_one_item(self, tmp_path, family, count, reason):
+        config = {"image_processor": {"image_processor_type": f"{family}ImageProcessor"}, "num_image_tokens": 729}
+        front = self.load(tmp_path, {"image_token": "<|image|>"}, processor_class=f"{family}Processor", **config)
+        with pytest.raises(RequestError, match=reason):
+            front.prepare({"prompt": "<|image|>" * count, "multi_modal_data": {"image": [noise()] * count}})
 
 
 class TestFiles:
@@ -226,6 +380,12 @@ class TestFiles:
     @pytest.mark.parametrize("data", ["é\nb".encode(), "é\r\nb".encode("utf-8-sig")])
     def test_text_is_inlined(self, front, data):
         assert "[File: a.txt]\né\nb\n[End of file]" in chat(front, self.part(data)).text
+
+    def test_base64_is_read_whole_or_refused(self, front):
+        text = "a???b>>>" * 20
+        for data in (base64.urlsafe_b64encode(text.encode()).rstrip(b"="), base64.encodebytes(text.encode())):
+            assert text in chat(front, {"type": "file", "file": {"file_data": data.decode()}}).text
+        assert "not valid base64" in str(refusal(front, {"type": "file", "file": {"file_data": "???!!!"}}))
 
     def test_its_text_stays_text(self, front):
         counts = [np.count_nonzero(chat(front, self.part(data)).token_ids == 4) for data in (b"a", b"<|end|>")]

@@ -57,10 +57,11 @@ def fit_text_parts(parts: list[JsonObject], forms: ContentForms) -> str | list[J
 
 def sent_media(part: JsonObject, param: str) -> SentMedia:
     kind = MEDIA_KINDS[part["type"]]
-    source = part.get(part["type"], part.get(f"{kind}_url", part))
+    # A part keeps its key when its type is respelled for the template.
+    source = next((part[key] for key in (part["type"], f"{kind}_url", f"input_{kind}") if key in part), part)
     if isinstance(source, dict):
         data = source.get("data")
-        source = f"data:;base64,{data}" if isinstance(data, str) and data else source.get("url")
+        source = _as_data_url(data) if isinstance(data, str) and data else source.get("url")
     uuid, hint = part.get("uuid"), part.get("modalities")
     if not isinstance(uuid, str | None) or not isinstance(hint, str | None):
         raise RequestError("uuid and modalities must be strings.", param)
@@ -69,11 +70,15 @@ def sent_media(part: JsonObject, param: str) -> SentMedia:
     return SentMedia(kind, source if isinstance(source, str) and source else None, param, uuid, hint)
 
 
+def _as_data_url(data: str) -> str:
+    return data if data.startswith("data:") else f"data:;base64,{data}"
+
+
 def _inlined_file(file: Any, param: str) -> str:
     data = file.get("file_data") if isinstance(file, dict) else None
     if not isinstance(data, str):
         raise RequestError("send the file itself, in file_data. There is no store of files here.", param)
-    content = data_url_bytes(data if data.startswith("data:") else f"data:;base64,{data}", param)
+    content = data_url_bytes(_as_data_url(data), param)
     try:
         text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeError:

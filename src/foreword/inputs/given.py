@@ -52,24 +52,29 @@ def read_given(value: Any, param: str) -> Given:
         given = _read_pair(value, param)
     else:
         kinds = [kind for kind in _KINDS if value.get(kind) is not None]
-        if len(kinds) > 1 or not (kinds or value.get("multi_modal_data")):
+        data, uuids = (_mapping(value, key, param) for key in ("multi_modal_data", "multi_modal_uuids"))
+        if len(kinds) > 1 or not (kinds or data):
             raise RequestError(f"give one of {', '.join(_KINDS)}.", param)
         if not isinstance(value.get("prompt", ""), str | None):
             raise RequestError("it must be a string.", f"{param}.prompt")
         given = Given(
             param, value.get("prompt") if kinds else "", value.get("prompt_token_ids"), value.get("prompt_embeds")
         )
-        given.media = _read_media(value.get("multi_modal_data") or {}, value.get("multi_modal_uuids") or {}, param)
+        given.media = _read_media(data, uuids, param)
     given.cache_salt = given.cache_salt if value.get("cache_salt") is None else value["cache_salt"]
     given.processor_options = _object(value, "mm_processor_kwargs", param) or given.processor_options
     given.io_options = _object(value, "media_io_kwargs", param) or given.io_options
     return given
 
 
-def _object(value: Mapping[str, Any], key: str, param: str) -> JsonObject:
-    if not isinstance(found := value.get(key) or {}, Mapping):
+def _mapping(value: Mapping[str, Any], key: str, param: str) -> Mapping[str, Any]:
+    if not isinstance(found := value.get(key), Mapping | None):
         raise RequestError("it must be an object.", f"{param}.{key}")
-    options: JsonObject = plain_values(found)
+    return found or {}
+
+
+def _object(value: Mapping[str, Any], key: str, param: str) -> JsonObject:
+    options: JsonObject = plain_values(_mapping(value, key, param))
     return options
 
 
@@ -84,13 +89,13 @@ def _read_pair(value: Mapping[str, Any], param: str) -> Given:
     return encoder
 
 
-def _read_media(data: Any, uuids: Any, param: str) -> list[SentMedia]:
-    if not isinstance(data, Mapping) or not isinstance(uuids, Mapping) or (data.keys() | uuids.keys()) - _MODALITIES:
+def _read_media(data: Mapping[str, Any], uuids: Mapping[str, Any], param: str) -> list[SentMedia]:
+    if (data.keys() | uuids.keys()) - _MODALITIES:
         raise RequestError("its keys are image, audio and video.", f"{param}.multi_modal_data")
     media = []
     for modality in dict.fromkeys([*data, *uuids]):
-        names = uuids.get(modality) or []
-        names = names if isinstance(names, list) else [names]
+        names = uuids.get(modality)
+        names = [] if names is None else names if isinstance(names, list) else [names]
         sources = _items(modality, data.get(modality), len(names))
         if (names and len(names) != len(sources)) or not all(isinstance(name, str | None) for name in names):
             raise RequestError("it needs a string or None for each item.", f"{param}.multi_modal_uuids.{modality}")
@@ -106,4 +111,4 @@ def _items(modality: str, data: Any, named: int) -> list[Any]:
     # A list of samples is one sound, and a list of pictures one video.
     first = data[0] if data else None
     is_picture = hasattr(first, "getbands") or getattr(first, "ndim", None) == 3
-    return [data] if isinstance(first, float) or (modality == "video" and is_picture) else data
+    return [data] if isinstance(first, float | np.floating) or (modality == "video" and is_picture) else data

@@ -22,6 +22,7 @@ _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 # IPv6 ranges whose last four bytes are an IPv4 address: mapped, compatible, translated and NAT64.
 _CARRY_IPV4 = [ipaddress.ip_network(it) for it in ("::ffff:0:0/96", "::/96", "::ffff:0:0:0/96", "64:ff9b::/96")]
+_TO_PLAIN_BASE64 = str.maketrans("-_", "+/", " \t\r\n")
 _tls = cache(ssl.create_default_context)
 
 
@@ -43,7 +44,13 @@ def too_large(param: str) -> RequestError:
     return RequestError("the prompt's media files are too large together. Send fewer or smaller ones.", param)
 
 
-def data_url_bytes(url: str, param: str, decode: Callable[[str], bytes] = binascii.a2b_base64) -> bytes:
+def _base64(text: str) -> bytes:
+    """Takes line breaks and the URL-safe alphabet. A lenient decoder would skip that, and give other bytes."""
+    text = text.translate(_TO_PLAIN_BASE64).rstrip("=")
+    return binascii.a2b_base64(text + "=" * (-len(text) % 4), strict_mode=True)
+
+
+def data_url_bytes(url: str, param: str, decode: Callable[[str], bytes] = _base64) -> bytes:
     header, comma, data = url.partition(",")
     try:
         if comma and header.lower().endswith(";base64"):
@@ -61,7 +68,7 @@ def _quick_base64(text: str) -> bytes:
     try:
         return b64decode(text, validate=True)  # only the strict form is vectorized
     except ValueError:
-        return b64decode(text)
+        return _base64(text)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,52 +35,66 @@ def check_frame(width: int, height: int, max_pixels: int, param: str) -> None:
 
 class Picture:
     def __init__(self, source: Any, max_pixels: int, param: str) -> None:
-        self._source = source
         self._param = param
-        image, orientation = self._open()
-        self.size = image.size[::-1] if orientation in (5, 6, 7, 8) else image.size
-        """Width and height, as shown."""
-        check_frame(*self.size, max_pixels, param)
-
-    def _open(self) -> tuple[Image.Image, Any]:
-        source = self._source
-        try:
-            if isinstance(source, np.ndarray):
-                return Image.fromarray(_channels_last(source)), None
-            image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source), formats=_FORMATS)
+        with self._reading():
+            source = as_array(source)
+            image = _from_array(source) if isinstance(source, np.ndarray) else _opened(source)
             # A PNG's own method would decode the pixels, and a TIFF turns itself.
-            return image, None if image.format == "TIFF" else Image.Image.getexif(image).get(_ORIENTATION)
+            self._orientation = None if image.format == "TIFF" else Image.Image.getexif(image).get(_ORIENTATION)
+            self.size = image.size[::-1] if self._orientation in (5, 6, 7, 8) else image.size
+            """Width and height, as shown."""
+            check_frame(*self.size, max_pixels, param)
+            # Pixels are read after they are hashed, when the caller may have put others in the same buffer.
+            self._source = source if isinstance(source, bytes) else image.copy()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError:
+            raise
         except Image.DecompressionBombError:
             raise RequestError("it has too many pixels. Scale it down.", self._param) from None
         except Exception:  # decoders fail in many ways
-            raise self._unreadable() from None
-
-    def _unreadable(self) -> RequestError:
-        return RequestError(f"it is not a whole image in a known format ({', '.join(_FORMATS)}).", self._param)
+            raise RequestError(
+                f"it is not a whole image in a known format ({', '.join(_FORMATS)}).", self._param
+            ) from None
 
     def content(self) -> tuple[bytes, ...]:
         """All that a hash must cover."""
         if isinstance(self._source, bytes):
             return b"file", self._source
-        image = self._source if isinstance(self._source, Image.Image) else self._open()[0]
-        described = image.mode, image.size, self._open()[1], image.getpalette(None), image.info.get("transparency")
+        image = self._source
+        described = image.mode, image.size, self._orientation, image.getpalette(None), image.info.get("transparency")
         return b"pixels", repr(described).encode(), image.tobytes()
 
     def pixels(self, background: tuple[int, ...]) -> Image.Image:
-        image, orientation = self._open()
-        try:
-            image = _on_background(_eight_bits(image), background)
-        except Exception:
-            raise self._unreadable() from None
-        return image.transpose(_TRANSPOSES[orientation]) if orientation in _TRANSPOSES else image
+        with self._reading():
+            image = _on_background(_eight_bits(_opened(self._source)), background)
+        return image.transpose(_TRANSPOSES[self._orientation]) if self._orientation in _TRANSPOSES else image
 
 
-def _channels_last(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def as_array(value: Any) -> Any:
+    """A torch tensor as an array, and anything else as it is."""
+    if not hasattr(value, "cpu"):
+        return value
+    return (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
+
+
+def _opened(source: Any) -> Image.Image:
+    return source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source), formats=_FORMATS)
+
+
+def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
+    if not np.isfinite(array).all():
+        raise ValueError("not finite")
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     if array.dtype.kind == "f":  # from 0 to 1, unless the values say otherwise
         array = np.rint(array * (255 if array.max() <= 1 else 1)).clip(0, 255).astype(np.uint8)
-    return array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
+    elif array.dtype.kind == "i" and 0 <= array.min() <= array.max() <= 255:
+        array = array.astype(np.uint8)
+    return Image.fromarray(array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array)
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:

@@ -69,8 +69,11 @@ class Pipeline:
         check_processor_options(options, processor.known_options, processor.default_size)
         background = background_of(io_options)
         self._cache.count("requests")
-        room, deadline, planned = limits.max_bytes, time.monotonic() + limits.timeout, []
+        room, deadline = limits.max_bytes, time.monotonic() + limits.timeout
+        planned: list[Planned] = []
         for item in sent:
+            if planned and time.monotonic() > deadline:
+                raise RequestError(f"reading the media takes over {limits.timeout:g} seconds. Send fewer.", item.param)
             taken = {"image": processor.images, "audio": processor.audio, "video": processor.videos}
             if taken.get(item.modality) is None:
                 raise RequestError(f"this model takes no {item.modality} here. Remove it.", item.param)
@@ -79,6 +82,8 @@ class Pipeline:
             if room < 0:
                 raise too_large(item.param)
             content, layout, make = getattr(self, f"_{item.modality}")(source, options, background, item.param)
+            if item.modality == "image":
+                processor.check_separable(sum(it.modality == "image" for it in sent), item.param)
             hash = _digest(
                 _HASH_VERSION, self._identity, item.modality.encode(), _canonical([options, background]), *content
             )
@@ -99,12 +104,10 @@ class Pipeline:
         elif isinstance(source, PathLike):  # only Python code can give one
             try:
                 source = Path(source).read_bytes()
-            except OSError as error:
-                raise RequestError(f"it cannot be read: {error.strerror}.", item.param) from None
+            except (OSError, ValueError) as error:
+                raise RequestError(f"it cannot be read: {getattr(error, 'strerror', error)}.", item.param) from None
         elif isinstance(source, bytearray | memoryview):
             source = bytes(source)
-        elif hasattr(source, "detach"):
-            source = source.detach().cpu().numpy()
         if salt and item.uuid and isinstance(source, bytes):
             self._cache.entries.put(key, source, len(source) + len(salt) + len(item.uuid))
         return source
@@ -122,7 +125,7 @@ class Pipeline:
     def _audio(self, source: Any, _options: JsonObject, _background: tuple[int, ...], param: str) -> tuple[Any, ...]:
         processor = self.processor
         samples = read_audio(source, processor.audio.sampling_rate, self._limits, param)
-        if len(samples) > (most := getattr(processor.audio, "n_samples", None) or len(samples)):
+        if len(samples) > (most := processor.max_samples or len(samples)):
             seconds = most / processor.audio.sampling_rate
             raise RequestError(f"this model hears {seconds:g} seconds at a time. Split the audio.", param)
         layout = processor.layout("audio", samples, {}, param) if processor.placeholder("audio") else None
@@ -135,7 +138,7 @@ class Pipeline:
         plan = videos.plan(clip, options)
         if len(plan.indices) * plan.width * plan.height > 4 * self._limits.max_pixels:
             raise RequestError("its frames have too many pixels together. Lower fps or max_pixels.", param)
-        layout, others = self.processor.video_layout(clip, plan)
+        layout, others = self.processor.video_layout(clip, plan, param)
 
         def make(normalized: bool) -> Tensors:
             return {"pixel_values_videos": videos.pixels(clip, plan, background, normalized), **others}

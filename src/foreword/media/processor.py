@@ -22,6 +22,7 @@ from foreword.tokenizer import Tokenizer
 
 CONFIG_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _TEXT_OUTPUTS = ("input_ids", "token_type_ids")
+_FAILURES = (ValueError, TypeError, ArithmeticError, LookupError, ImportError)
 _TILING = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
 
 
@@ -31,9 +32,14 @@ def _load(folder: Path, configs: list[JsonObject], model_type: str) -> Any:
     named = (config.get("processor_class") for config in (*configs, read_object(folder / "tokenizer_config.json")))
     whole = getattr(transformers, next(filter(None, named), None) or auto.PROCESSOR_MAPPING_NAMES[model_type])
     parts = [name for name in whole.get_attributes() if name != "video_processor"]
-    without_video: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})
-    options = {"backend": "pil"} if "image_processor" in parts else {}
-    return without_video.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **options)
+    options: JsonObject = {"backend": "pil"} if "image_processor" in parts else {}
+    if parts != whole.get_attributes():  # a part that is given is not loaded, and the others keep their positions
+        options["video_processor"] = False
+    unchecked: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+    processor = unchecked.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **options)
+    unchecked.get_attributes = classmethod(lambda _: parts)
+    vars(processor).pop("video_processor", None)
+    return processor
 
 
 class Processor:
@@ -74,6 +80,13 @@ class Processor:
     def default_size(self) -> dict[str, int]:
         return {key: value for key, value in dict(getattr(self.images, "size", None) or {}).items() if value}
 
+    @cached_property
+    def max_samples(self) -> int | None:
+        """A feature extractor cuts longer audio without a word."""
+        limit = inspect.signature(self.audio.__call__).parameters.get("max_length")
+        most = getattr(self.audio, "n_samples", None) or (limit and limit.default)
+        return most if isinstance(most, int) else None
+
     def placeholder(self, modality: str) -> str | None:
         token = getattr(self._hf, f"{modality}_token", None)
         return None if token is None else str(token)
@@ -81,22 +94,22 @@ class Processor:
     def for_images(self, options: JsonObject) -> JsonObject:
         chosen = {name: value for name, value in options.items() if name in self.image_options}
         edges = {"shortest_edge": chosen.pop("min_pixels", None), "longest_edge": chosen.pop("max_pixels", None)}
-        if any(edges.values()):  # transformers ignores one of these without the other
+        if any(edges.values()) or "size" in chosen:  # transformers ignores or refuses one edge without the other
             chosen["size"] = self.default_size | chosen.get("size", {}) | {key: it for key, it in edges.items() if it}
         return chosen
 
-    def _run(self, modality: str, data: Any, options: JsonObject, param: str, count: int = 1) -> JsonObject:
-        token = self.placeholder(modality)
+    def _run(self, modality: str, data: Any, options: JsonObject, param: str, form: str = "{0}") -> JsonObject:
+        """`form` is the text, with the item at each {0}."""
+        token, count = self.placeholder(modality), form.count("{0}")
         try:
             if token is None:  # the item goes to an encoder, and has no place in the text
                 return dict(self.audio(data, sampling_rate=self.audio.sampling_rate, return_tensors="np"))
             given = {"images": [[data] * count]} if modality == "image" else {"audio": [data] * count}
             if modality == "audio":
                 options = {"sampling_rate": self.audio.sampling_rate}
-            return dict(
-                self._hf(text=[token * count], **given, **options, add_special_tokens=False, return_tensors="np")
-            )
-        except (ValueError, TypeError, ArithmeticError, LookupError, ImportError) as error:
+            text = [form.format(token)]
+            return dict(self._hf(text=text, **given, **options, add_special_tokens=False, return_tensors="np"))
+        except _FAILURES as error:
             raise RequestError(f"this model's processor cannot take it: {str(error)[:300]}", param) from None
 
     def tensors(self, modality: str, data: Any, options: JsonObject, normalized: bool, param: str) -> Tensors:
@@ -112,17 +125,22 @@ class Processor:
         raw = {"do_rescale": False, "do_normalize": False} if modality == "image" else {}
         output = self._run(modality, data, options | raw, param)
         fields = {key: np.asarray(value)[0] for key, value in output.items() if key.endswith("token_type_ids")}
-        return self._layout(modality, np.asarray(output["input_ids"][0], np.uint32), fields)
+        return self._layout(modality, np.asarray(output["input_ids"][0], np.uint32), fields, param)
 
-    def _layout(self, modality: str, ids: Any, fields: Tensors, wrapper: tuple[int, int] | None = None) -> Layout:
+    def _layout(
+        self, modality: str, ids: Any, fields: Tensors, param: str, wrapper: tuple[int, int] | None = None
+    ) -> Layout:
         placeholder = self._tokenizer.token_id(self.placeholder(modality) or "")
         if placeholder is None:
-            raise RequestError(f"this model's {modality} placeholder is not in its vocabulary.", "messages")
+            raise RequestError(f"this model's {modality} placeholder is not in its vocabulary.", param)
+        declared = (self._config.get(f"{modality}_token_{it}") for it in ("id", "index"))
+        embedded = next((it for it in declared if it is not None), placeholder)
         # A video's range takes in the timestamp before its first frame.
         added = np.flatnonzero(np.isin(ids, self._added_ids))
+        if not len(added) or (modality == "audio" and embedded not in ids):
+            raise RequestError("it is too short or small to give a single token.", param)
         start, end = 0 if modality == "video" else added[0], added[-1] + 1
-        declared = (self._config.get(f"{modality}_token_{it}") for it in ("id", "index"))
-        is_embed = ids[start:end] == next((it for it in declared if it is not None), placeholder)
+        is_embed = ids[start:end] == embedded
         return Layout(
             placeholder,
             ids[start:end],
@@ -133,11 +151,14 @@ class Processor:
             wrapper,
         )
 
-    def video_layout(self, clip: Clip, plan: Plan) -> tuple[Layout, Tensors]:
+    def video_layout(self, clip: Clip, plan: Plan, param: str) -> tuple[Layout, Tensors]:
         """The tokens, and all tensors but the pixels."""
         hf, token = self._hf, self.placeholder("video")
         data: Any = hf.video_processor([(clip, plan)])
-        text = hf.replace_video_token(data, video_idx=0)
+        try:
+            text = hf.replace_video_token(data, video_idx=0)
+        except _FAILURES:  # it needs more than a grid, such as the sound track
+            raise RequestError("video is not supported for this model. Send its frames as images.", param) from None
         ends = [getattr(hf, f"vision_{end}_token", "") for end in ("start", "end")]
         replaced = hf.get_text_with_replacements([f"{ends[0]}{token}{ends[1]}"], videos_replacements=[text])[0][0]
         first, last = (self._tokenizer.token_id(end) for end in ends)
@@ -149,7 +170,7 @@ class Processor:
             data["second_per_grid_ts"] = np.array([step / metadata.sampled_fps], np.float32)
         elif hasattr(hf, "_calculate_timestamps"):
             data["timestamps"] = np.array([hf._calculate_timestamps(list(plan.indices), clip.fps, step)])
-        return self._layout("video", ids, fields, wrapper), data
+        return self._layout("video", ids, fields, param, wrapper), data
 
     def size_signature(self, size: tuple[int, int], options: JsonObject) -> tuple[Any, ...] | None:
         """What the processor can say of an image from its size: the count of tokens first."""
@@ -161,10 +182,36 @@ class Processor:
         patches = getattr(self.images, "get_number_of_image_patches", None) if self.tiles_images else None
         return int(count), patches and patches(height, width, options)
 
+    def check_separable(self, count: int, param: str) -> None:
+        """Items are processed one by one, which would give wrong tokens where the processor looks beyond the item."""
+        if not self._keeps_text:
+            raise RequestError("this model's processor rewrites the text around an image: it is not supported.", param)
+        if count > 1 and not self._keeps_images_apart:
+            raise RequestError("this model's processor treats several images as a whole. Send one.", param)
+
+    def _probe(self, form: str) -> JsonObject:
+        """On a small blank, and without tiles to be quick."""
+        options = {name: False for name in _TILING if name in self.image_options}
+        return self._run("image", Image.new("RGB", (64, 64)), options, "messages", form)
+
+    @cached_property
+    def _keeps_text(self) -> bool:
+        text = self._hf.tokenizer.decode(self._probe("a{0}b")["input_ids"][0]).lstrip()
+        return bool(text.startswith("a") and text.endswith("b"))
+
+    @cached_property
+    def _one_and_two(self) -> tuple[JsonObject, JsonObject]:
+        return self._probe("{0}"), self._probe("{0}{0}")
+
+    @cached_property
+    def _keeps_images_apart(self) -> bool:
+        one, two = (np.count_nonzero(np.isin(it["input_ids"], self._added_ids)) for it in self._one_and_two)
+        return bool(two == 2 * one)
+
     @cached_property
     def batch_axes(self) -> dict[str, int]:
         """The axis along which each tensor of an image grows with a second image."""
         if self.images is None:
             return {}
-        one, two = (self._run("image", Image.new("RGB", (64, 64)), {}, "messages", count) for count in (1, 2))
+        one, two = self._one_and_two
         return {key: int(np.argmax(np.not_equal(np.shape(it), np.shape(two[key])))) for key, it in one.items()}

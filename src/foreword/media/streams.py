@@ -1,9 +1,11 @@
 """Decodes audio and video with PyAV."""
 
 import io
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import av
@@ -12,12 +14,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from foreword.errors import RequestError
-from foreword.media.images import Picture, check_frame
+from foreword.media.images import Picture, as_array, check_frame
 from foreword.media.item import MediaLimits
 
 # FFmpeg also knows playlists, which would have it open other files and URLs.
 _CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,wav,mp3,flac,ogg,aac,aiff"
 _DEFAULT_FPS = 24.0  # what transformers assumes of bare frames
+_MAX_SAMPLE = 2.0**31  # a spectrogram of much more would overflow
 
 
 @contextmanager
@@ -26,7 +29,9 @@ def _opened(data: bytes, kind: str, limits: MediaLimits, param: str) -> Iterator
     try:
         with av.open(io.BytesIO(data), "r", options=options) as container:
             _check_duration((container.duration or 0) / av.time_base, limits, param)
-            yield container, getattr(container.streams, kind)[0]
+            stream = getattr(container.streams, kind)[0]
+            stream.codec_context.options = {"max_pixels": str(limits.max_pixels)}  # frames can outgrow the header
+            yield container, stream
     except (av.FFmpegError, IndexError, StopIteration, ValueError, AttributeError):
         raise RequestError(f"it is not whole {kind} in a known format, or its frames are too large.", param) from None
 
@@ -51,21 +56,32 @@ def read_audio(source: Any, rate: int, limits: MediaLimits, param: str) -> NDArr
             return _resampled(_in_time(container.decode(stream), limits, param), rate, limits, param)
     samples, own_rate = source if isinstance(source, tuple) and len(source) == 2 else (source, rate)
     try:
-        samples, own_rate = np.asarray(samples), int(own_rate)
-        scale = 2.0 ** (8 * samples.itemsize - 1) if samples.dtype.kind == "i" else 1
-        samples = (samples / scale).astype(np.float32)
+        samples, own_rate = _as_floats(np.asarray(as_array(samples))), int(own_rate)
         samples = samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 else samples
-        is_sound = samples.ndim == 1 and len(samples) and 1000 <= own_rate <= 768_000 and np.isfinite(samples).all()
-    except (TypeError, ValueError):
+        is_sound = samples.ndim == 1 and len(samples) and 1000 <= own_rate <= 768_000 and _is_audible(samples)
+    except (TypeError, ValueError, OverflowError):
         is_sound = False
     if not is_sound:
-        raise RequestError("audio is a file, or (samples, rate) with finite samples.", param)
+        raise RequestError("audio is a file, or (samples, rate) with finite floats or 8- to 32-bit integers.", param)
     _check_duration(len(samples) / own_rate, limits, param)
     if own_rate == rate:
         return np.asarray(samples, np.float32)
     frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
     frame.sample_rate = own_rate
     return _resampled([frame], rate, limits, param)
+
+
+def _as_floats(samples: NDArray[Any]) -> NDArray[np.float32]:
+    kind = samples.dtype.kind
+    if kind in "iu" and samples.itemsize <= 4:  # wider integers do not say what their full scale is
+        samples = samples / 2.0 ** (8 * samples.itemsize - 1) - (kind == "u")
+    elif kind != "f":
+        raise TypeError(kind)
+    return samples.astype(np.float32)
+
+
+def _is_audible(samples: NDArray[Any]) -> bool:
+    return bool((np.abs(samples) <= _MAX_SAMPLE).all())
 
 
 def _resampled(frames: Iterable[Any], rate: int, limits: MediaLimits, param: str) -> NDArray[np.float32]:
@@ -78,7 +94,10 @@ def _resampled(frames: Iterable[Any], rate: int, limits: MediaLimits, param: str
             _check_duration(count / rate, limits, param)  # a header can lie
     if not count:
         raise RequestError("it holds no sound.", param)
-    return np.concatenate(pieces, dtype=np.float32)
+    samples = np.concatenate(pieces, dtype=np.float32)
+    if not _is_audible(samples):
+        raise RequestError("its samples are not finite, or far too large.", param)
+    return samples
 
 
 class Clip:
@@ -115,12 +134,9 @@ class Clip:
 
     def _take_frames(self, frames: Any, metadata: Any) -> None:
         fps = metadata.get("fps", _DEFAULT_FPS) if isinstance(metadata, dict) else None
-        if (
-            not isinstance(frames, list | np.ndarray)
-            or not len(frames)
-            or not isinstance(fps, int | float)
-            or not fps > 0
-        ):
+        frames = as_array(frames)
+        are_frames = frames.ndim == 4 if isinstance(frames, np.ndarray) else isinstance(frames, list)
+        if not (are_frames and len(frames) and isinstance(fps, Real) and 0 < float(fps) < math.inf):
             raise RequestError('video is a file, a list or array of frames, or (frames, {"fps": ...}).', self._param)
         self._pictures = [Picture(frame, self._limits.max_pixels, self._param) for frame in frames]
         self.fps, self.frame_count, self.size = float(fps), len(frames), self._pictures[0].size
@@ -136,7 +152,6 @@ class Clip:
             yield from (self._pictures[index].pixels(background) for index in indices)
             return
         with _opened(self._data, "video", self._limits, self._param) as (container, stream):
-            stream.codec_context.options = {"max_pixels": str(self._limits.max_pixels)}
             decoded = enumerate(_in_time(container.decode(stream), self._limits, self._param))
             position, frame = next(decoded)
             for index in indices:
