@@ -263,3 +263,10 @@ def test_half_of_a_surrogate_pair_stays_an_escape(speaking, name):
     chunks = stream(front.derender_chat, one_by_one(ids), chat_request=HI | {"tools": TOOLS})
     calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
     assert "\ud800\udbff" in json.loads("".join(it["function"]["arguments"] for it in calls if not it["index"]))["code"]
+
+
+@pytest.mark.parametrize("text", ["a\n", "a\r\n\n "])
+def test_a_newline_before_the_stop_token_is_kept(front, text):
+    ids = [*ids_of(front, text), EOS]
+    for batches in ([ids], one_by_one(ids)):
+        assert collect(read(front, front.chat(HI), batches)).content == text

@@ -35,7 +35,7 @@ class Operations:
     def preprocess(self, call: Call) -> None:
         handle = call.handle
         model = self._models.get(handle) if handle else models.load_once(self._ffi.string(call.path))
-        prompt = model.front.chat(self._text(call))
+        prompt = model.front.chat(self._text(call), tensors=False)
         constraint = None
         if prompt.constraint and call.flag:
             constraint = constraint_json(prompt.constraint, model.constraint_format)
@@ -43,7 +43,7 @@ class Operations:
 
     def render(self, call: Call) -> None:
         front = self._models.get(call.handle).front
-        self._answer(call, to_json(front.generate_request(front.chat(self._text(call)))))
+        self._answer(call, to_json(front.generate_request(front.chat(self._text(call), tensors=False))))
 
     def encode(self, call: Call) -> None:
         front = self._models.get(call.handle).front
@@ -57,7 +57,9 @@ class Operations:
 
     def create_reply(self, call: Call) -> None:
         front = self._models.get(call.handle).front
-        call.handle_out = self._replies.add((front.reply(front.chat(self._text(call))), threading.Lock()))
+        call.handle_out = self._replies.add(
+            (front.reply(front.chat(self._text(call), tensors=False)), threading.Lock())
+        )
         self._answer(call)
 
     def feed_reply(self, call: Call) -> None:

@@ -16,12 +16,12 @@ from foreword.engines.remote import RemoteEngine
 from foreword.formats.tools import tool_choice
 from foreword.protocol.replies import Candidate, TokenLogprob
 from foreword.protocol.requests import ChatRequest, Count, JsonObject
-from foreword.reply.pieces import _BYTE_OF, whole_characters
+from foreword.reply.pieces import BYTE_OF, whole_characters
 
 _RANDOM_SEED = 2**32 - 1
 _SAMPLERS = ("penalties", "temperature", "min_p", "top_k", "top_p")  # the other engines' order, and no others
 _FIELDS = ("tokens", "stop", "stop_type", "tokens_predicted", "timings", "completion_probabilities")
-_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
+_CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
 _SEARCH_LIMIT = 12  # tokens; the search for a spelling is exponential at worst
 
 

@@ -47,6 +47,8 @@ class Parser:
         self._schemas = schemas
         self._named = named
         self._hold = hold
+        self.stop_mark = ""
+        """The mark of the stop token, once that has come. A newline before it is the reply's own."""
         self._call = self._call_reader(state.call) if state.call else None
 
     def _call_reader(self, call: CallState) -> CallReader:
@@ -153,7 +155,7 @@ class Parser:
         else:
             end = len(text)
         layout = None
-        if not ending or end < len(text):
+        if not ending or end < len(text) - len(self.stop_mark):
             layout = _LAYOUT_AT_END.search(text, max(position, end - MAX_SPACE), end)
         if piece := self._new_text(text[position : layout.start() if layout else end]):
             events.append(Reasoning(piece) if is_reasoning else Text(piece))

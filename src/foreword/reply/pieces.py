@@ -9,7 +9,7 @@ from foreword.tokenizer import Tokenizer
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells these bytes as themselves, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -49,7 +49,7 @@ class Pieces:
             return text.encode()
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
-        return b"".join(bytes([_BYTE_OF[it]]) if it in _BYTE_OF else it.encode() for it in spelling)
+        return b"".join(bytes([BYTE_OF[it]]) if it in BYTE_OF else it.encode() for it in spelling)
 
     def loses_first_space(self, token_id: int) -> bool:
         """SentencePiece and WordPiece decoders drop the space that starts a text."""

@@ -94,6 +94,7 @@ class Reply:
             is_shown = settings.keeps_stop and not (settings.skips_special and token_id in settings.pieces.special)
             text = data.decode(errors="replace") if is_shown else ""
             ready += [*self._flush(), Waiting(token_id, text, mark, logprob)]
+            self._parser.stop_mark = mark
             return Finish("stop", token_id if token_id in settings.requested_stop_ids else None)
         if settings.skips_special and not mark and token_id in settings.pieces.special:
             data = b""

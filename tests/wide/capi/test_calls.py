@@ -146,7 +146,7 @@ def test_a_template_error_reaches_the_caller_whole(library, folder):
 
 @pytest.mark.parametrize(("error", "status"), [(MemoryError, 4), (SystemExit, 99), (ValueError, 99)])
 def test_no_exception_reaches_the_host(library, monkeypatch, capfd, error, status):
-    def chat(*_):
+    def chat(*_, **__):
         raise error
 
     monkeypatch.setattr(Frontend, "chat", chat)
@@ -156,7 +156,7 @@ def test_no_exception_reaches_the_host(library, monkeypatch, capfd, error, statu
 
 
 def test_an_interrupt_goes_on_to_the_hosts_python(library, monkeypatch):
-    def chat(*_):
+    def chat(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Frontend, "chat", chat)
