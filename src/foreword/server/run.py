@@ -1,6 +1,7 @@
 """Loads the models and runs the app under uvicorn, in one process or several."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -25,6 +26,7 @@ _SETTINGS_VARIABLE = "FOREWORD_WORKER_SETTINGS"
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection by default
 _GIL_SWITCH_SECONDS = 0.001
 _GC_THRESHOLD = 50_000
+_MALLOC_SETTINGS = {-3: 32 << 20, -1: 128 << 20}  # glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 
 
 def load_app(settings: Settings) -> App:
@@ -74,11 +76,19 @@ def _is_not_a_cancellation(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
+def _reuse_large_buffers() -> None:
+    """glibc would give each one back to the kernel, and the next request would fault its pages in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for setting in _MALLOC_SETTINGS.items():
+            mallopt(*setting)
+
+
 def _tuned_app(settings: Settings) -> App:
     log_to_stderr(logging.CRITICAL if settings.log_level == "off" else settings.log_level.upper())
     logging.getLogger("uvicorn.error").addFilter(_is_not_a_cancellation)
     app = load_app(settings)
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)  # so that the loop need not wait long for a thread's large request
+    _reuse_large_buffers()
     gc.freeze()
     gc.set_threshold(_GC_THRESHOLD)
     return app
