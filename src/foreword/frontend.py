@@ -28,6 +28,10 @@ from foreword.inputs.sampling import check_token_ids
 from foreword.media import MediaLimits
 from foreword.media.expander import Expander, Payload
 from foreword.options import Options, media_options
+from foreword.origins import explain
+from foreword.origins.offsets import Ruler
+from foreword.origins.templates import TemplateTurns
+from foreword.origins.tokens import ChatOrigins, Model, TextOrigins
 from foreword.protocol.parsing import RawRequest, invalid_text_error, parse_request, plain_values
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import (
@@ -74,6 +78,9 @@ class Frontend:
             checkpoint, tokenizer, self._media, self.max_model_len, start, options.enable_prompt_embeds
         )
         self._answers = Answers(checkpoint, tokenizer, self._templates, self.eos_token_ids, options.reply_format)
+        ends = {text for text, token in tokenizer.added.items() if token.id in self.eos_token_ids}
+        ruler = Ruler(tokenizer, self._answers.pieces, self._preparer.vocab_size)
+        self._origins = Model(tokenizer, ruler, TemplateTurns(ends))
 
     @classmethod
     def load(
@@ -193,6 +200,24 @@ class Frontend:
         strings = self.tokenizer.token_strings(ids.tolist()) if parsed.return_token_strs else None
         return TokenizeResponse(len(ids), self.max_model_len, ids, strings)
 
+    def explain(self, request: RawRequest | ChatRequest | Prompt) -> JsonObject:
+        """Each token of a request with its source, the mask, the notes, and the tokens spent on each message."""
+        return explain.explain(self._to_explain(request), self._answers.pieces, self._options.constraint_format)
+
+    def diff(self, a: RawRequest | ChatRequest | Prompt, b: RawRequest | ChatRequest | Prompt) -> JsonObject:
+        """The first token at which two requests differ, and the field behind it: why a prefix cache missed."""
+        return explain.diff(self._to_explain(a), self._to_explain(b), self._answers.pieces)
+
+    def _to_explain(self, request: RawRequest | ChatRequest | Prompt) -> Prompt:
+        """Also past the context length, where it matters most to see what takes the room."""
+        if isinstance(request, Prompt):
+            return request
+        parsed = request if isinstance(request, ChatRequest) else parse_request(request, TokenizeRequest)
+        if isinstance(parsed, TokenizeRequest) and parsed.prompt is not None and parsed.messages is None:
+            return self._finished(self._prepare(Given("prompt", parsed.prompt), parsed, counting=True), tensors=False)
+        parsed = parse_request(request, ChatRequest)
+        return self._finished(self._chat(parsed, parsed.messages, counting=True), tensors=False)
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> TokenIds:
         """The ids of a plain text, in which control tokens keep their meaning."""
         if not isinstance(text, str):
@@ -284,6 +309,7 @@ class Frontend:
         except (RecursionError, msgspec.EncodeError):
             raise RequestError("it is nested too deeply.", "messages") from None
         prompt = Prompt(encoded.text, encoded.ids, request, (partial(renderer.notes, rendering),), encoded)
+        prompt.find_origins = partial(ChatOrigins, self._origins, renderer, rendering, messages)
         if media := rendering.conversation.media:
             reencode = partial(renderer.encode_surrounded, rendering)
             self._preparer.expand(prompt, media, request.mm_processor_kwargs, request.media_io_kwargs, reencode)
@@ -295,10 +321,13 @@ class Frontend:
             prompt = self._preparer.prepare(given, request, counting=counting)
         except UnicodeEncodeError:
             raise RequestError("the text holds half of a surrogate pair. Send valid Unicode.", given.param) from None
+        (prompt.encoder or prompt).find_origins = partial(TextOrigins, self._origins, given.param)
         return prompt if counting else self._finished(prompt, tensors=True)
 
     def _finished(self, prompt: Prompt, tensors: bool) -> Prompt:
         """The costly part comes last, once nothing else can refuse the request."""
+        if prompt.encoder:
+            prompt.find_origins = partial(TextOrigins, self._origins, "decoder_prompt")
         if constraint := self._answers.constraint(prompt):
             prompt.constraint = constraint
             prompt.note_sources += (constraint.notes,)

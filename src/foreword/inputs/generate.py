@@ -48,6 +48,8 @@ def generate_request(
         result.decoder_token_ids = prompt.token_ids.tolist()
     elif prompt.embeds is not None:
         result.prompt_embeds = embeds_as_base64(prompt.embeds)
+    if request.return_token_offsets or request.return_spans or request.return_assistant_tokens_mask:
+        _add_origins(result, prompt.encoder or prompt)
     if prompt.constraint:
         outputs, covers_reasoning = prompt.constraint.for_engine(form)
         if outputs:
@@ -58,6 +60,16 @@ def generate_request(
         if context_of_reply.tool_choice != "none":
             result.sampling_params["skip_special_tokens"] = False  # calls may be written with them
     return result
+
+
+def _add_origins(result: GenerateRequest, prompt: Prompt) -> None:
+    request = prompt.request
+    if request.return_token_offsets and (offsets := prompt.origins.source_offsets) is not None:
+        result.token_offsets = offsets.tolist()
+    if request.return_assistant_tokens_mask:
+        result.assistant_tokens_mask = prompt.assistant_mask.astype(int).tolist()
+    if request.return_spans:
+        result.spans = [span._asdict() for span in prompt.spans]
 
 
 def _parse_context(request: ChatRequest) -> ParseContext:
@@ -85,8 +97,6 @@ def _parse_context(request: ChatRequest) -> ParseContext:
 def _refuse_unsupported(request: PromptRequest) -> None:
     if request.use_beam_search:
         raise RequestError("beam search cannot be sent to an engine as one request. Remove it.", "use_beam_search")
-    if request.return_token_offsets:
-        raise RequestError("token offsets are not supported. Remove it.", "return_token_offsets")
     if request.stream_options is not None and not request.stream:
         raise RequestError("it needs stream to be true.", "stream_options")
     if isinstance(request, CompletionRequest) and (request.best_of or 1) > (request.n or 1):

@@ -1,6 +1,6 @@
 """Every kind of prompt goes through here: media are expanded, then the length rules apply."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -12,7 +12,7 @@ from foreword.errors import RequestError
 from foreword.inputs import length
 from foreword.inputs.embeds import read_embeds
 from foreword.inputs.given import Given
-from foreword.inputs.prompt import Prompt
+from foreword.inputs.prompt import Expansion, Fit, Prompt
 from foreword.inputs.sampling import check_token_ids
 from foreword.media import SentMedia
 from foreword.media.expander import Expander, Reencode
@@ -154,13 +154,19 @@ class Preparer:
         io_options: JsonObject | None,
         reencode: Reencode | None,
     ) -> None:
-        media = self._media
-        prompt.token_ids, prompt.media = media.expand(
-            prompt.token_ids, sent, options, io_options, prompt.cache_salt, reencode
-        )
+        media, ids = self._media, prompt.token_ids
+        prompt.token_ids, prompt.media = media.expand(ids, sent, options, io_options, prompt.cache_salt, reencode)
+        kinds = {it.modality for it in sent}
+        params = {kind: iter([it.param for it in sent if it.modality == kind]) for kind in kinds}
+        in_order = [next(params[item.modality]) for item in prompt.media]
+        prompt.expansion = Expansion(ids, prompt.media, in_order, partial(self._placeholders, kinds))
         if not self.is_encoder_decoder and not all(item.length for item in prompt.media):
             raise RequestError("this model's processor has no placeholder for it.", sent[0].param)
         prompt.batch_axes = lambda: media.pipeline().processor.batch_axes
+
+    def _placeholders(self, kinds: Iterable[str]) -> list[int]:
+        tokens = map(self._media.pipeline().processor.placeholder, kinds)
+        return [id for token in tokens if token and (id := self._tokenizer.token_id(token)) is not None]
 
     def fit(self, prompt: Prompt, add_special_tokens: bool) -> None:
         """Add the tokenizer's special tokens, and truncate as asked, sparing those and the media."""
@@ -172,6 +178,7 @@ class Preparer:
             start, stop = first + kept.start, first + kept.stop
             if any(item.length and (item.offset < start or item.offset + item.length > stop) for item in prompt.media):
                 raise RequestError("it would cut an image, audio or video. Raise it.", "truncate_prompt_tokens")
+            prompt.fit = Fit(prompt.text, ids, start, stop, len(before))
             prompt.media = tuple(replace(item, offset=item.offset - start + len(before)) for item in prompt.media)
             prompt.token_ids = np.concatenate([before, ids[start:stop], after], dtype=np.uint32, casting="unsafe")
             if cut := len(ids) - first - (stop - start):

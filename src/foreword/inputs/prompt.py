@@ -2,16 +2,61 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
 from foreword.constraints.constraint import Constraint
+from foreword.errors import RequestError
 from foreword.media import MediaItem
 from foreword.protocol.requests import PromptRequest
 from foreword.tokenizer import Encoded, TokenIds
+
+Mask = NDArray[np.bool_]
+
+
+class Span(NamedTuple):
+    """A run of tokens with one source: "template", or a field of the request such as "messages[3].content"."""
+
+    start: int
+    end: int
+    char_start: int
+    char_end: int
+    source: str
+
+
+class Origins(Protocol):
+    @property
+    def spans(self) -> tuple[Span, ...]: ...
+    @property
+    def assistant_mask(self) -> Mask: ...
+    @property
+    def token_offsets(self) -> NDArray[np.int64] | None: ...
+    @property
+    def source_offsets(self) -> NDArray[np.int64] | None:
+        """As vLLM gives them: in the text before truncation, and None with media."""
+
+
+class Expansion(NamedTuple):
+    """How media were put in."""
+
+    ids: TokenIds
+    """From before."""
+    media: tuple[MediaItem, ...]
+    params: list[str]
+    placeholders: Callable[[], list[int]]
+
+
+class Fit(NamedTuple):
+    """How a text and its ids were cut to `ids[start:stop]`, with `added` special tokens put before."""
+
+    text: str | None
+    ids: TokenIds
+    start: int
+    stop: int
+    added: int
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +76,33 @@ class Prompt:
     constraint: Constraint | None = field(default=None, repr=False)
     """What the reply must look like, or None if it is free."""
     batch_axes: Callable[[], Mapping[str, int]] = field(default=dict, repr=False)
+    expansion: Expansion | None = field(default=None, repr=False)
+    fit: Fit | None = field(default=None, repr=False)
+    find_origins: "Callable[[Prompt], Origins] | None" = field(default=None, repr=False)
+    _origins: Origins | None = field(default=None, repr=False)
+
+    @property
+    def origins(self) -> Origins:
+        if self._origins is None:
+            if self.find_origins is None:
+                raise RequestError("only a prompt made by a Frontend knows its origins.", "prompt", "no_origins")
+            self._origins = self.find_origins(self)
+        return self._origins
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """Every token once, in order, with where it came from. Worked out when read."""
+        return self.origins.spans
+
+    @property
+    def assistant_mask(self) -> Mask:
+        """True for the tokens that the model would have generated. Raises `RequestError` if it cannot be right."""
+        return self.origins.assistant_mask
+
+    @property
+    def token_offsets(self) -> NDArray[np.int64] | None:
+        """A row for each token: its start and end in `text`. None without a text."""
+        return self.origins.token_offsets
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -34,6 +34,8 @@ class PromptRequest(Struct, kw_only=True, gc=False):
     return_token_strs: bool | None = None
     return_token_ids: bool | None = None
     return_token_offsets: bool | None = None
+    return_assistant_tokens_mask: bool | None = None
+    return_spans: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None

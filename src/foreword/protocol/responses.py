@@ -27,6 +27,8 @@ class GenerateRequest(Struct, kw_only=True, gc=False):
     request_id: str
     token_ids: list[int]
     token_offsets: list[tuple[int, int]] | None = None
+    assistant_tokens_mask: list[int] | msgspec.UnsetType = msgspec.UNSET
+    spans: list[JsonObject] | msgspec.UnsetType = msgspec.UNSET
     features: JsonObject | None = None
     content_parts: None = None
     decoder_token_ids: list[int] | msgspec.UnsetType = msgspec.UNSET

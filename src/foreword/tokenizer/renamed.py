@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Iterable, Set
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import tokenizers
@@ -34,6 +35,15 @@ class RenamedTokenizer:
             model["unk_token"] = names[model["unk_token"]]
         if "merges" in model:
             model["merges"] = [pair for pair in model["merges"] if names.keys().isdisjoint((*pair, "".join(pair)))]
+
+    def encode_with_offsets(self, text: str, genuine: Sequence[Occurrence]) -> tuple[list[int], list[tuple[int, int]]]:
+        encoding = self.tokenizer.encode(self.rewrite(text, genuine), add_special_tokens=False)
+        ends, shifts = [], [0]
+        for _, end, token in genuine:
+            shifts.append(shifts[-1] + len(self._names[token]) - len(token))
+            ends.append(end + shifts[-1])
+        pairs = ((a - shifts[bisect_right(ends, a)], b - shifts[bisect_right(ends, b)]) for a, b in encoding.offsets)
+        return encoding.ids, list(pairs)
 
     def rewrite(self, text: str, genuine: Iterable[Occurrence]) -> str:
         pieces: list[str] = []

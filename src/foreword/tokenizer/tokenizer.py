@@ -142,6 +142,20 @@ class Tokenizer:
         joints = np.frombuffer(offsets, np.int64)[1:-1]
         return np.insert(np.frombuffer(flat, np.uint32), joints, [token.id for token in added])
 
+    def encode_with_offsets(
+        self, text: str, guard: tuple[ControlTokens, Sequence[Occurrence]] | None = None
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of `encode` or `encode_guarded`, and each one's characters. Far slower than those."""
+        if guard is not None:
+            return self._renamed(guard[0].tokens).encode_with_offsets(text, guard[1])
+        encoding = self._reference.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def decoded_lengths(self, ids: Sequence[int]) -> list[int]:
+        """How many characters each token adds to the decoded text."""
+        stream, reference = tokenizers.decoders.DecodeStream(skip_special_tokens=False), self._reference
+        return [len(stream.step(reference, token_id) or "") for token_id in ids]
+
     @cached_property
     def affixes(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text when asked for special tokens."""
