@@ -145,6 +145,15 @@ def test_in_a_python_without_foreword(built, folder, tmp_path):
     assert run(tmp_path / "bin/python", "-c", script, built / "libforeword.so", folder) == ["0 True"]
 
 
+def test_in_a_python_that_has_used_a_capsule(built, folder):
+    script = (
+        "import ctypes, datetime, signal, sys; signal.alarm(60); datetime.datetime_CAPI.__class__;"
+        "create = ctypes.CDLL(sys.argv[1]).foreword_tokenizer_create;"
+        "print(create(sys.argv[2].encode(), None, ctypes.byref(ctypes.c_void_p()), None))"
+    )
+    assert run(sys.executable, "-c", script, built / "libforeword.so", folder) == ["0"]
+
+
 def test_the_go_package(built, tmp_path):
     go = shutil.which("go") or shutil.which(CHECKOUT / ".cache/go/bin/go")
     assert go, "Go is missing. Run .ci/go."

@@ -72,7 +72,12 @@ static bool import_foreword(void) {
 /* cffi connects the operations on the first call to one. Freeing no reply is a call that does nothing else. */
 static bool connect_operations(void) {
     Call call = {.status = FOREWORD_UNKNOWN_ERROR};
+    /* On Python 3.11, cffi takes this type's version tag for a lock, and spins for ever if the host has used the type.
+     * This clears the tag, and the GIL keeps it clear. */
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyType_Modified(&PyCapsule_Type);
     python_free_reply(&call);
+    PyGILState_Release(gil);
     free(call.error);
     return !call.status || refuse("it does not match the installed Foreword or cffi");
 }
