@@ -3,12 +3,13 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.models import PLAIN_TEMPLATE, TOOLS_TEMPLATE, oracle, oracle_ids, reference_text, system, user
+from tests.models import PLAIN_TEMPLATE, TOOLS_TEMPLATE, WEATHER, oracle, oracle_ids, reference_text, system, user
 
 MESSAGES = [system("Be brief."), user("hé")]
 EXPECTED = reference_text(TOOLS_TEMPLATE, MESSAGES)
@@ -58,6 +59,44 @@ def test_info(folder):
     assert "4096" in run("info", folder)
 
 
+def test_explain(folder):
+    request = json.dumps([{"role": "developer", "content": "Be brief."}, user("hé")])
+    assert json.loads(run("explain", folder, request, "--json"))["token_ids"] == oracle_ids(EXPECTED)
+    table, _, notes = run("explain", folder, input=request.encode()).partition("\n\n")
+    tokens = {line.split()[0]: int(line.split()[1]) for line in table.splitlines()[1:]}
+    assert tokens.pop("total") == sum(tokens.values()) == len(oracle_ids(EXPECTED))
+    assert tokens["messages[1]"] == len(oracle_ids("hé"))
+    assert "messages[0].role: sent as 'system'" in notes
+
+
+def test_diff_names_the_first_token_and_its_field(folder, tmp_path):
+    tools = [WEATHER, {"type": "function", "function": {"name": "\x9bclock"}}]
+    a, b = (json.dumps({"messages": MESSAGES, "tools": order}) for order in (tools, tools[::-1]))
+    ids = [oracle_ids(reference_text(TOOLS_TEMPLATE, MESSAGES, tools=order)) for order in (tools, tools[::-1])]
+    shared = next(at for at, (first, second) in enumerate(zip(*ids, strict=True)) if first != second)
+    (tmp_path / "a.json").write_text(a + "\n", encoding="utf-8-sig", newline="\r\n")
+    printed = run("diff", folder, tmp_path / "a.json", "-", input=b.encode())
+    assert f"{shared} tokens are shared" in printed
+    assert all(f"(id {side[shared]}) from tools[0]" in printed for side in ids)
+    assert "\x9b" not in printed
+    assert json.loads(run("diff", folder, tmp_path / "a.json", a, "--json"))["equal"]
+
+
+def test_batch_needs_no_extra_and_ends_with_a_histogram(folder, tmp_path):
+    chats = [[user("a")], [user("a")], [{"role": "robot"}], [user("many words " * 40)]]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    program = "import sys; sys.modules.update(pyarrow=None, ray=None); from foreword.cli import main; main()"
+    command = [sys.executable, "-c", program, "batch", folder, "in.jsonl", "out.jsonl"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    lengths = [len(oracle_ids(reference_text(TOOLS_TEMPLATE, chats[at]))) for at in (0, 1, 3)]
+    buckets = [list(map(int, found)) for found in re.findall(r"(\d+) - (\d+) +(\d+)", done.stdout)]
+    assert [rows for _, _, rows in buckets] == [sum(low <= it <= high for it in lengths) for low, high, _ in buckets]
+    assert sum(rows for _, _, rows in buckets) == 3
+    assert f"3 rows, {sum(lengths)} tokens" in done.stdout
+    assert "line 3: messages[0].role" in done.stderr
+    assert "Rejected 1 of 4 rows: out.jsonl.errors" in done.stderr
+
+
 def test_a_terminal_gets_colour_and_no_escape_from_the_text(folder):
     printed = on_a_terminal("render", folder, "\x1b[2J[red]a<|end|>")
     assert "\x1b[2J" not in printed
@@ -77,6 +116,8 @@ def test_a_terminal_gets_colour_and_no_escape_from_the_text(folder):
         (["tokenize"], "hi".encode("utf-16"), "not UTF-8"),
         (["detokenize", "1", "x"], b"", "not a token id"),
         (["detokenize", "99999"], b"", "outside the vocabulary"),
+        (["diff", "[{}]", "nope.json"], b"", "Request B: Cannot read nope.json"),
+        (["batch", "nope.jsonl", "out.jsonl"], b"", "Cannot read nope.jsonl"),
         (["serve", "--lora-modules", "nameless"], b"", "name=path"),
     ],
 )

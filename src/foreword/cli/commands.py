@@ -1,26 +1,19 @@
 """The commands."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from foreword import __version__
 from foreword.cli import display, options, reading
+from foreword.cli.batch import batch
 from foreword.cli.capi import capi
+from foreword.cli.explain import diff, explain
+from foreword.cli.loading import load
 from foreword.cli.serve import serve
 
-if TYPE_CHECKING:
-    from foreword.frontend import Frontend
-
 LoadOptions = dict[str, Any]
-
-
-def _load(model: str, load_options: LoadOptions) -> "Frontend":
-    options.preload(model)
-    from foreword.frontend import Frontend
-
-    return Frontend.load(model, **load_options)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -47,7 +40,7 @@ def render(
     REQUEST is a chat request as JSON, a JSON list of messages, or one user message as text.
     """
     body = reading.chat_request(reading.read_input(request, file), system, file, is_argument=request not in (None, "-"))
-    front = _load(model, load_options)
+    front = load(model, load_options)
     prompt = front.chat(body)
     count = len(prompt.token_ids)
     if as_json:
@@ -79,7 +72,7 @@ def tokenize(
     Control tokens in TEXT keep their meaning.
     """
     prompt = reading.read_input(text, file, keep_newlines=keep_newlines)
-    front = _load(model, load_options)
+    front = load(model, load_options)
     result = front.tokenize({"prompt": prompt, "add_special_tokens": add_special_tokens, "return_token_strs": as_json})
     if as_json:
         display.print_json(result)
@@ -100,7 +93,7 @@ def detokenize(model: str, ids: tuple[str, ...], file: Path | None, as_json: boo
     IDS are numbers, or the JSON that tokenize or render prints.
     """
     token_ids = reading.token_ids(reading.read_input(" ".join(ids) if ids else None, file))
-    front = _load(model, load_options)
+    front = load(model, load_options)
     text = front.decode(token_ids)
     if as_json:
         display.print_json({"prompt": text})
@@ -114,8 +107,11 @@ def detokenize(model: str, ids: tuple[str, ...], file: Path | None, as_json: boo
 @options.loading
 def info(model: str, as_json: bool, load_options: LoadOptions) -> None:
     """Show what a model's template can and cannot do."""
-    (display.print_json if as_json else display.print_info)(_load(model, load_options).info())
+    (display.print_json if as_json else display.print_info)(load(model, load_options).info())
 
 
+foreword.add_command(explain)
+foreword.add_command(diff)
+foreword.add_command(batch)
 foreword.add_command(serve)
 foreword.add_command(capi)
