@@ -116,7 +116,7 @@ def test_a_terminal_gets_colour_and_no_escape_from_the_text(folder):
         (["tokenize"], "hi".encode("utf-16"), "not UTF-8"),
         (["detokenize", "1", "x"], b"", "not a token id"),
         (["detokenize", "99999"], b"", "outside the vocabulary"),
-        (["diff", "[{}]", "nope.json"], b"", "Request B: Cannot read nope.json"),
+        (["diff", '[{"role": "user", "content": "a"}]', "-"], b"[{}]", "Request B: messages[0].role"),
         (["batch", "nope.jsonl", "out.jsonl"], b"", "Cannot read nope.jsonl"),
         (["serve", "--lora-modules", "nameless"], b"", "name=path"),
     ],

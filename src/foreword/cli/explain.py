@@ -1,6 +1,7 @@
 """The explain and diff commands."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,19 +63,31 @@ def diff(model: str, a: str, b: str, as_json: bool, load_options: dict[str, Any]
     """
     if a == b == "-":
         raise RequestError("Only one of the requests can come from standard input.")
-    requests = _request(a, "A"), _request(b, "B")
-    result = load(model, load_options).diff(*requests)
+    with _blaming("A"):
+        first = _request(a)
+    with _blaming("B"):
+        second = _request(b)
+    front = load(model, load_options)
+    with _blaming("A"):
+        front.diff(first, first)  # so that any later error is B's
+    with _blaming("B"):
+        result = front.diff(first, second)
     if as_json:
         display.print_json(result)
     else:
         click.echo("\n".join(_difference(result)))
 
 
-def _request(argument: str, name: str) -> str | dict[str, Any]:
+def _request(argument: str) -> str | dict[str, Any]:
     file = None if argument.lstrip().startswith(("{", "[")) else Path(argument)
+    text = reading.read_input(None, file) if file else argument
+    return reading.chat_request(text, None, file, is_argument=False)
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
     try:
-        text = reading.read_input(None, file) if file else argument
-        return reading.chat_request(text, None, file, is_argument=False)
+        yield
     except RequestError as error:
         raise RequestError(str(error), f"Request {name}") from None
 
@@ -89,4 +102,4 @@ def _difference(result: Mapping[str, Any]) -> Iterator[str]:
         token = (
             "ends" if side["token_id"] is None else f"{side['text']!r} (id {side['token_id']}) from {side['source']}"
         )
-        yield display.visible(f"  {name.upper()}, of {side['length']:,} tokens: {token}")
+        yield display.visible(f"  {name}, of {side['length']:,} tokens: {token}")
