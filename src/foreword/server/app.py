@@ -18,6 +18,7 @@ from foreword.media import has_media
 from foreword.protocol.parsing import parse_request
 from foreword.protocol.responses import to_json
 from foreword.server import openapi
+from foreword.server.assets import ASSETS, asset
 from foreword.server.completions import deliver, send_error
 from foreword.server.exchange import JSON, Exchange, Message, Receive, Send
 from foreword.server.failures import CLIENT_LEFT, error_response, log_failure
@@ -63,7 +64,7 @@ class App:
         route = POSTS.get(path)
         status = 200
         try:
-            if self._api_keys and path != "/health":
+            if self._api_keys and path != "/health" and path not in ASSETS:
                 self._authorize(exchange.headers.get(b"authorization", b""))
             if route is None or scope["method"] != "POST":
                 await self._plain(scope, path, exchange)
@@ -121,7 +122,7 @@ class App:
 
     async def _post(self, route: Post, body: bytes, exchange: Exchange) -> bytes | Generation:
         request: Any = body
-        if len(body) <= self._inline_bytes:
+        if len(body) <= self._inline_bytes and not route.is_slow:
             request = parse_request(body, route.request)
             if not _is_slow_for_its_size(request):
                 return self._answer(route, request, exchange)
@@ -139,10 +140,13 @@ class App:
         return to_json(response)
 
     async def _plain(self, scope: Message, path: str, exchange: Exchange) -> None:
-        if path not in PLAIN and path not in POSTS:
+        if path not in PLAIN and path not in POSTS and path not in ASSETS:
             raise RequestError("There is no such route. /openapi.json lists them.", code="route_not_found")
         if scope["method"] not in _methods(path):
             raise RequestError(f"Use {_methods(path)[0]} on this route.", code="method_not_allowed")
+        if path in ASSETS:
+            body, headers = asset(path)
+            return await exchange.respond(200, body, *headers)
         body, kind = b"", JSON
         if of_model := PLAIN[path].of_model:
             names = parse_qs(scope["query_string"].decode("latin-1")).get("model", [""])
@@ -152,6 +156,8 @@ class App:
             body, kind = self._metrics.text(), (b"content-type", CONTENT_TYPE)
         elif path == "/v1/models":
             body = to_json(self._models.listing())
+        elif path == "/engines":
+            body = to_json(self._models.engines())
         elif path == "/version":
             body = to_json({"version": __version__})
         elif path == "/openapi.json":
@@ -160,7 +166,8 @@ class App:
 
 
 def _methods(path: str) -> tuple[str, ...]:
-    return ("GET", "HEAD") if path in PLAIN and PLAIN[path].method == "GET" else ("POST",)
+    is_read = path in ASSETS or (path in PLAIN and PLAIN[path].method == "GET")
+    return ("GET", "HEAD") if is_read else ("POST",)
 
 
 def _is_slow_for_its_size(request: Any) -> bool:

@@ -43,6 +43,9 @@ class Models:
             )
         return self._gateways[name]
 
+    def engines(self) -> dict[str, str | None]:
+        return {name: it.engine.name if it.engine else None for name, it in self._served.items()}
+
     def close(self) -> None:
         for engine in {it.engine for it in self._served.values() if it.engine}:
             engine.close()

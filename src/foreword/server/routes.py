@@ -8,6 +8,7 @@ from foreword.frontend import Frontend
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, JsonObject, TokenizeRequest
 from foreword.protocol.responses import DetokenizeResponse, GenerateRequest, ModelList, TokenizeResponse
+from foreword.server.explanations import DiffRequest, diff, explain
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,8 @@ class Post:
     operation: str
     handle: Callable[[Frontend, Any, str], tuple[Any, int]] | None = None
     """Takes the model, the request and its id; gives the response and a count of tokens. None if an engine answers."""
+    is_slow: bool = False
+    """Whether even a small request goes to a thread."""
 
 
 def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
@@ -75,6 +78,10 @@ POSTS = {
         "detokenize",
         lambda front, request, _: (DetokenizeResponse(front.decode(request.tokens)), len(request.tokens)),
     ),
+    "/explain": Post("Say where a chat's tokens came from", ChatRequest, JsonObject, "explain", explain, is_slow=True),
+    "/diff": Post(
+        "Find the first token at which two chats differ", DiffRequest, JsonObject, "diff", diff, is_slow=True
+    ),
 }
 
 
@@ -98,6 +105,7 @@ PLAIN = {
     "/health": Plain("Answer 200 once the models are loaded", None),
     "/version": Plain("The version of Foreword"),
     "/v1/models": Plain("List the models and adapters", ModelList),
+    "/engines": Plain("The kind of engine behind each model, or null"),
     "/metrics": Plain("Counts and times, in Prometheus' text format", None),
     "/tokenizer_info": Plain("The tokenizer's config and chat template", of_model=Frontend.tokenizer_info),
     "/media_cache": Plain("What this worker's media cache holds", of_model=lambda front: front.media_cache_stats()),
