@@ -28,7 +28,7 @@ from foreword.inputs.sampling import check_token_ids
 from foreword.media import MediaLimits
 from foreword.media.expander import Expander, Payload
 from foreword.options import Options, media_options
-from foreword.origins import explain
+from foreword.origins import explain, extension
 from foreword.origins.offsets import Ruler
 from foreword.origins.templates import TemplateTurns
 from foreword.origins.tokens import ChatOrigins, Model, TextOrigins
@@ -44,6 +44,7 @@ from foreword.protocol.requests import (
     TokenizeRequest,
 )
 from foreword.protocol.responses import GenerateRequest, TokenizeResponse
+from foreword.reply.events import collect
 from foreword.reply.replies import HOLD
 from foreword.reply.reply import Reply
 from foreword.tokenizer import TokenIds, Tokenizer
@@ -199,6 +200,29 @@ class Frontend:
         ids: Any = prompt.token_ids
         strings = self.tokenizer.token_strings(ids.tolist()) if parsed.return_token_strs else None
         return TokenizeResponse(len(ids), self.max_model_len, ids, strings)
+
+    def extend(
+        self, prompt: Prompt, sampled_ids: Sequence[int] | TokenIds, new_messages: Sequence[JsonObject]
+    ) -> Prompt:
+        """The next turn's prompt, which begins with exactly the ids of `prompt` and then `sampled_ids`."""
+        if not isinstance(prompt.request, ChatRequest) or prompt.encoder:
+            raise RequestError("only a decoder's prompt from chat or extend can be extended.", "prompt")
+        try:
+            sampled = parse_request({"tokens": sampled_ids}, DetokenizeRequest).tokens
+        except RequestError:
+            raise RequestError("it must be a list of token ids that are not negative.", "sampled_ids") from None
+        check_token_ids(sampled, self._preparer.vocab_size, "sampled_ids")
+        parser = self.reply(prompt)
+        calls = collect([*parser.feed(sampled), *parser.finish()]).tool_calls
+        request = extension.next_request(prompt.request, calls, new_messages)
+        first_new = len(request.messages) - len(new_messages)
+        try:
+            fresh = self._chat(request, request.messages, counting=True)
+        except RequestError as error:
+            raise extension.renumbered(error, first_new) from None
+        extended = extension.joined(self._origins, prompt, sampled, fresh, first_new - 1)
+        length.check_context(extended.length, request, self.max_model_len, "new_messages")
+        return self._finished(extended, tensors=True)
 
     def explain(self, request: RawRequest | ChatRequest | Prompt) -> JsonObject:
         """Each token of a request with its source, the mask, the notes, and the tokens spent on each message."""

@@ -140,10 +140,9 @@ def _closing(render: Render, controls: ControlTokens, eos: Set[str]) -> Closing:
     enders = frozenset([*own, *eos])
     is_implied = not candidates and not tokens(tail)
 
-    gap, tail = _after(render(_EXCHANGE, True), VALUE, RESULT), _after(render(_EXCHANGE[:2], False), VALUE) or ""
+    between, tail = _after(render(_EXCHANGE, True), VALUE, RESULT), _after(render(_EXCHANGE[:2], False), VALUE) or ""
     call_enders: list[str] = []
-    if not _any_of(enders).search(tail if gap is None else gap):
-        common = tail if gap is None else tail[: shared(gap, tail)]
-        call_enders = (leading((gap or "")[len(common) :]) if is_implied else []) or tokens(common)[-1:]
-    past = _after(render([_QUESTION, _REPLY, _LATER], True), REPLY, LATER) or ""
-    return Closing(enders, frozenset(call_enders), is_implied, not _any_of(enders).search(past))
+    if not _any_of(enders).search(tail if between is None else between):
+        common = tail if between is None else tail[: shared(between, tail)]
+        call_enders = (leading((between or "")[len(common) :]) if is_implied else []) or tokens(common)[-1:]
+    return Closing(enders, frozenset(call_enders), is_implied, not _any_of(enders).search(gap))

@@ -123,7 +123,7 @@ class ChatOrigins(TextOrigins):
         super().__init__(model, "messages", prompt)
         self._renderer = renderer
         self._rendering = rendering
-        self._sent = sent
+        self.sent = sent
         self._is_all_markup = prompt.encoded is not None and prompt.encoded.weight == rendering.tally
 
     @cached_property
@@ -135,7 +135,7 @@ class ChatOrigins(TextOrigins):
 
     @cached_property
     def stretches(self) -> list[Stretch]:
-        return stretches(self.traced, self._rendering, self._sent, self._renderer.controls)
+        return stretches(self.traced, self._rendering, self.sent, self._renderer.controls)
 
     @cached_property
     def tight_offsets(self) -> Offsets:
@@ -164,6 +164,19 @@ class ChatOrigins(TextOrigins):
         mask = self._fitted(mask, False, False)
         mask.setflags(write=False)
         return mask
+
+    def end_of_turn(self, index: int) -> tuple[int, frozenset[str], bool]:
+        """Where a reply's closing token ends, the tokens that close a turn, and whether they also begin the next."""
+        markup = self._model.turns.of(self._renderer, self._rendering).markup
+        turns = TracedTurns(self.traced, self._rendering.conversation.messages, markup)
+        own = [run for run in turns.runs if run.index == index]
+        later = [run.start for run in turns.runs if run.index > index]
+        found = turns.ending(own[-1], min(later, default=len(self.traced))) if own else None
+        if found is None or (self._text or "")[found[0] : found[1]] not in self._renderer.controls.tokens:
+            reason = "the chat template does not put these after a token that ends the reply. Use chat instead."
+            raise RequestError(reason, "new_messages", "no_joint")
+        closing = markup.closing
+        return found[1], closing.enders | closing.call_enders, closing.is_implied
 
     def _generated(self) -> list[tuple[int, int]]:
         rendering, text = self._rendering, self._text or ""

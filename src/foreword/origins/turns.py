@@ -95,7 +95,7 @@ class TracedTurns:
     @cached_property
     def runs(self) -> list[Run]:
         runs: list[Run] = []
-        seen = set()
+        seen: set[object] = set()
         for start, end, path in spans_of(self._traced):
             if path[:1] not in ((), ("messages",)):
                 continue
