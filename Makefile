@@ -8,7 +8,7 @@ serve: .venv/.base  ## Serve MODEL on 127.0.0.1:8000; ARGS takes more flags
 	$(BIN)/foreword serve $(MODEL) $(ARGS)
 
 test: lint  ## Lint, types, import direction and the quick tests
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --ignore tests/wide
 
 test-wide: .venv/.wide  ## Tests that need the corpus (FOREWORD_TEST_DATA), the Hub or other programs
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m wide
