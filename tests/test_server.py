@@ -209,7 +209,7 @@ def test_a_large_request_does_not_stall_a_small_one(front, monkeypatch):
 def test_media_are_prepared_off_the_loop(front, monkeypatch):
     threads = []
     chat = front.chat
-    monkeypatch.setattr(front, "chat", lambda request: threads.append(threading.current_thread()) or chat(request))
+    monkeypatch.setattr(front, "chat", lambda request, **_: threads.append(threading.current_thread()) or chat(request))
     for content in ("hi", [{"type": "image_url", "image_url": {"url": "data:,"}}]):
         asyncio.run(in_process(App({"m": front})).post(RENDER, json={"messages": [user(content)]}))
     assert [it is threading.main_thread() for it in threads] == [True, False]

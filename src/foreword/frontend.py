@@ -57,6 +57,7 @@ class Frontend:
         self._checkpoint = checkpoint
         self._options = options
         self.tokenizer = tokenizer
+        self.config: Mapping[str, Any] = MappingProxyType(checkpoint.config)
         self.max_model_len = options.max_model_len or checkpoint.context_length
         self.vocab_size = tokenizer.vocab_size
         named = checkpoint.special_tokens(tokenizer.added, lambda id: tokenizer.token_strings([id])[0])
@@ -80,7 +81,9 @@ class Frontend:
         )
         self._answers = Answers(checkpoint, tokenizer, self._templates, self.eos_token_ids, options.reply_format)
         ends = {text for text, token in tokenizer.added.items() if token.id in self.eos_token_ids}
-        ruler = Ruler(tokenizer, self._answers.pieces, self._preparer.vocab_size)
+        self.pieces = self._answers.pieces
+        """The bytes of each token."""
+        ruler = Ruler(tokenizer, self.pieces, self._preparer.vocab_size)
         self._origins = Model(tokenizer, ruler, TemplateTurns(ends))
 
     @classmethod
@@ -226,11 +229,11 @@ class Frontend:
 
     def explain(self, request: RawRequest | ChatRequest | Prompt) -> JsonObject:
         """Each token of a request with its source, the mask, the notes, and the tokens spent on each message."""
-        return explain.explain(self._to_explain(request), self._answers.pieces, self._options.constraint_format)
+        return explain.explain(self._to_explain(request), self.pieces, self._options.constraint_format)
 
     def diff(self, a: RawRequest | ChatRequest | Prompt, b: RawRequest | ChatRequest | Prompt) -> JsonObject:
         """The first token at which two requests differ, and the field behind it: why a prefix cache missed."""
-        return explain.diff(self._to_explain(a), self._to_explain(b), self._answers.pieces)
+        return explain.diff(self._to_explain(a), self._to_explain(b), self.pieces)
 
     def _to_explain(self, request: RawRequest | ChatRequest | Prompt) -> Prompt:
         """Also past the context length, where it matters most to see what takes the room."""

@@ -71,7 +71,7 @@ class Job:
 
     @property
     def pieces(self) -> Pieces:
-        return self.front._answers.pieces
+        return self.front.pieces
 
     def seeds(self) -> list[int | None]:
         """One for each choice. They count up from the request's, as vLLM's do, within a signed 64 bits."""

@@ -19,8 +19,7 @@ _KINDS = {
 
 
 def architecture(front: Frontend) -> str | None:
-    config = front._checkpoint.config
-    match config:
+    match front.config:
         case {"architectures": [str(name), *_]} | {"model_type": str(name)}:
             return name
     return None
