@@ -87,8 +87,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--images", type=int, default=10, help="in each run")
     options = parser.parse_args()
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
-    servers.START_TIMEOUT_SECONDS = 600  # vLLM imports torch twice
+    servers.expect_python_vllm()
     for model in options.models:
         folder = Path(os.environ["FOREWORD_TEST_DATA"]) / "corpus/models" / model
         measure(folder, options.vllm, tuple(options.size), options.runs, options.images)

@@ -158,8 +158,7 @@ def over_http(folder: Path, corpus: Corpus, runs: int, vllm: Path | None) -> Non
         commands["vLLM"] = [str(vllm), "launch", "render", *shared, *parsers]
         config = json.loads((folder / "config.json").read_text()) | {"architectures": ["Qwen3ForCausalLM"]}
         (folder / "config.json").write_text(json.dumps(config))
-        os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
-        servers.START_TIMEOUT_SECONDS = 600  # vLLM is slow to start
+        servers.expect_python_vllm()
     prompt = front.chat(REQUEST)
     prompt_ids, ids = prompt.token_ids.tolist(), call_reply(front, corpus, STREAMED_TOKENS)
     costs = {}

@@ -51,6 +51,13 @@ def server_commands(vllm_rs: Path, folder: Path) -> dict[str, list[str]]:
     }
 
 
+def expect_python_vllm() -> None:
+    """It must be told that there is no GPU, and it is slow to start."""
+    global START_TIMEOUT_SECONDS
+    START_TIMEOUT_SECONDS = 600
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
+
+
 @contextmanager
 def serve(command: list[str]) -> Iterator[Server]:
     """Run a server on a free port; both of ours bind to loopback by default."""

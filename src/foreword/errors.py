@@ -1,5 +1,7 @@
 """Typed errors. Only the edges (HTTP, CLI) turn them into statuses."""
 
+from typing import Self
+
 
 class ForewordError(Exception):
     """Base of every error that Foreword raises on purpose."""
@@ -20,6 +22,10 @@ class RequestError(ForewordError):
 
     def __str__(self) -> str:
         return self.message
+
+    def at(self, param: str) -> Self:
+        """The same error, with the field's path as another caller knows it."""
+        return type(self)(self.args[0], param, self.code)
 
 
 class TemplateError(RequestError):

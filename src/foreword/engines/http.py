@@ -1,7 +1,7 @@
 """A keep-alive HTTP/1.1 client for event streams, on httptools.
 
 A token costs one callback and one wake-up here, which general clients multiply. When nobody takes the events, the
-socket is no longer read, so a slow reader holds up the engine's writes and not our memory.
+socket is not read, so a slow reader holds up the engine's writes and not our memory.
 """
 
 import asyncio

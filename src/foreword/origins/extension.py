@@ -91,8 +91,7 @@ def renumbered(error: RequestError, first_new: int) -> RequestError:
     found = re.match(r"messages\[(\d+)\](.*)", error.param or "")
     if found is None or int(found[1]) < first_new:
         return error
-    param = f"new_messages[{int(found[1]) - first_new}]{found[2]}"
-    return type(error)(error.message.removeprefix(f"{error.param}: "), param, error.code)
+    return error.at(f"new_messages[{int(found[1]) - first_new}]{found[2]}")
 
 
 def joined(model: Model, prompt: Prompt, sampled: list[int], fresh: Prompt, reply: int) -> Prompt:

@@ -41,5 +41,4 @@ def _check(front: Frontend, request: ChatRequest, side: str) -> None:
     try:
         front.explain(request)
     except RequestError as error:
-        reason = error.message.removeprefix(f"{error.param}: ")
-        raise RequestError(reason, f"{side}.{error.param}" if error.param else side, error.code) from None
+        raise error.at(f"{side}.{error.param}" if error.param else side) from None
