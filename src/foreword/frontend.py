@@ -28,8 +28,10 @@ from foreword.inputs.sampling import check_token_ids
 from foreword.media import MediaLimits
 from foreword.media.expander import Expander, Payload
 from foreword.options import Options, media_options
-from foreword.origins import explain, extension
+from foreword.origins.explain import Explainer
+from foreword.origins.extension import Extender
 from foreword.origins.offsets import Ruler
+from foreword.origins.stages import Stages
 from foreword.origins.templates import TemplateTurns
 from foreword.origins.tokens import ChatOrigins, Model, TextOrigins
 from foreword.protocol.parsing import RawRequest, invalid_text_error, parse_request, plain_values
@@ -44,7 +46,6 @@ from foreword.protocol.requests import (
     TokenizeRequest,
 )
 from foreword.protocol.responses import GenerateRequest, TokenizeResponse
-from foreword.reply.events import collect
 from foreword.reply.replies import HOLD
 from foreword.reply.reply import Reply
 from foreword.tokenizer import TokenIds, Tokenizer
@@ -85,6 +86,14 @@ class Frontend:
         """The bytes of each token."""
         ruler = Ruler(tokenizer, self.pieces, self._preparer.vocab_size)
         self._origins = Model(tokenizer, ruler, TemplateTurns(ends))
+        stages = Stages(
+            partial(self._chat, counting=True),
+            lambda request: self._prepare(Given("prompt", request.prompt), request, counting=True),
+            self._finished,
+            self.reply,
+        )
+        self._explainer = Explainer(stages, self.pieces, options.constraint_format)
+        self._extender = Extender(stages, self._origins, self._templates, self._preparer.vocab_size, self.max_model_len)
 
     @classmethod
     def load(
@@ -208,42 +217,15 @@ class Frontend:
         self, prompt: Prompt, sampled_ids: Sequence[int] | TokenIds, new_messages: Sequence[JsonObject]
     ) -> Prompt:
         """The next turn's prompt, which begins with exactly the ids of `prompt` and then `sampled_ids`."""
-        if not isinstance(prompt.request, ChatRequest) or prompt.encoder:
-            raise RequestError("only a decoder's prompt from chat or extend can be extended.", "prompt")
-        try:
-            sampled = parse_request({"tokens": sampled_ids}, DetokenizeRequest).tokens
-        except RequestError:
-            raise RequestError("it must be a list of token ids that are not negative.", "sampled_ids") from None
-        check_token_ids(sampled, self._preparer.vocab_size, "sampled_ids")
-        parser = self.reply(prompt)
-        calls = collect([*parser.feed(sampled), *parser.finish()]).tool_calls
-        request = extension.next_request(prompt.request, calls, new_messages)
-        first_new = len(request.messages) - len(new_messages)
-        try:
-            fresh = self._chat(request, request.messages, counting=True)
-        except RequestError as error:
-            raise extension.renumbered(error, first_new) from None
-        extended = extension.joined(self._origins, prompt, sampled, fresh, first_new - 1)
-        length.check_context(extended.length, request, self.max_model_len, "new_messages")
-        return self._finished(extended, tensors=True)
+        return self._extender.extend(prompt, sampled_ids, new_messages)
 
     def explain(self, request: RawRequest | ChatRequest | Prompt) -> JsonObject:
         """Each token of a request with its source, the mask, the notes, and the tokens spent on each message."""
-        return explain.explain(self._to_explain(request), self.pieces, self._options.constraint_format)
+        return self._explainer.explain(request)
 
     def diff(self, a: RawRequest | ChatRequest | Prompt, b: RawRequest | ChatRequest | Prompt) -> JsonObject:
         """The first token at which two requests differ, and the field behind it: why a prefix cache missed."""
-        return explain.diff(self._to_explain(a), self._to_explain(b), self.pieces)
-
-    def _to_explain(self, request: RawRequest | ChatRequest | Prompt) -> Prompt:
-        """Also past the context length, where it matters most to see what takes the room."""
-        if isinstance(request, Prompt):
-            return request
-        parsed = request if isinstance(request, ChatRequest) else parse_request(request, TokenizeRequest)
-        if isinstance(parsed, TokenizeRequest) and parsed.prompt is not None and parsed.messages is None:
-            return self._finished(self._prepare(Given("prompt", parsed.prompt), parsed, counting=True), tensors=False)
-        parsed = parse_request(request, ChatRequest)
-        return self._finished(self._chat(parsed, parsed.messages, counting=True), tensors=False)
+        return self._explainer.diff(a, b)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> TokenIds:
         """The ids of a plain text, in which control tokens keep their meaning."""
@@ -305,6 +287,7 @@ class Frontend:
             "templates": list(self.chat_templates),
             "template": describe(self._templates, default) if default else None,
             "replies": self._answers.describe(),
+            "extension": self._extender.describe(),
         }
 
     def tokenizer_info(self) -> JsonObject:

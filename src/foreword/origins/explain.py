@@ -9,8 +9,12 @@ from foreword.inputs.prompt import Prompt
 from foreword.media import MediaItem
 from foreword.origins.offsets import common_length
 from foreword.origins.sources import TEMPLATE, owner
-from foreword.protocol.requests import JsonObject
+from foreword.origins.stages import Stages
+from foreword.protocol.parsing import RawRequest, parse_request
+from foreword.protocol.requests import ChatRequest, JsonObject, TokenizeRequest
 from foreword.reply.pieces import Pieces
+
+Explained = RawRequest | ChatRequest | Prompt
 
 # The fields that change what a template writes, or which of it is kept.
 _SETTINGS = (
@@ -25,7 +29,31 @@ _SETTINGS = (
 )
 
 
-def explain(prompt: Prompt, pieces: Pieces, form: ConstraintFormat) -> JsonObject:
+class Explainer:
+    def __init__(self, stages: Stages, pieces: Pieces, form: ConstraintFormat) -> None:
+        self._stages = stages
+        self._pieces = pieces
+        self._form = form
+
+    def explain(self, request: Explained) -> JsonObject:
+        return _explain(self._prompt(request), self._pieces, self._form)
+
+    def diff(self, a: Explained, b: Explained) -> JsonObject:
+        return _diff(self._prompt(a), self._prompt(b), self._pieces)
+
+    def _prompt(self, request: Explained) -> Prompt:
+        """Also past the context length, where it matters most to see what takes the room."""
+        if isinstance(request, Prompt):
+            return request
+        parsed = request if isinstance(request, ChatRequest) else parse_request(request, TokenizeRequest)
+        if parsed.messages is not None:
+            return self._stages.finish(self._stages.chat(parsed, parsed.messages), False)
+        if isinstance(parsed, TokenizeRequest) and parsed.prompt is not None:
+            return self._stages.finish(self._stages.text(parsed), False)
+        raise RequestError("this field is required.", "messages")
+
+
+def _explain(prompt: Prompt, pieces: Pieces, form: ConstraintFormat) -> JsonObject:
     fed = prompt.encoder or prompt
     ids = fed.token_ids.tolist()
     texts = {token_id: _display(token_id, pieces) for token_id in set(ids)}
@@ -54,7 +82,7 @@ def _display(token_id: int, pieces: Pieces) -> str:
     return pieces.bytes_of(token_id).decode(errors="backslashreplace")
 
 
-def diff(first: Prompt, second: Prompt, pieces: Pieces) -> JsonObject:
+def _diff(first: Prompt, second: Prompt, pieces: Pieces) -> JsonObject:
     a, b = first.encoder or first, second.encoder or second
     common = common_length(a.token_ids, b.token_ids)
     media = zip(a.media, b.media, strict=False)

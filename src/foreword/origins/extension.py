@@ -13,13 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foreword.chat import probes
+from foreword.chat.templates import ChatTemplates
 from foreword.errors import RequestError
+from foreword.inputs import length
 from foreword.inputs.prompt import Mask, Origins, Prompt, Span
+from foreword.inputs.sampling import check_token_ids
 from foreword.origins.offsets import Offsets
 from foreword.origins.sources import TEMPLATE
+from foreword.origins.stages import Stages
 from foreword.origins.tokens import ChatOrigins, Model, spans_from
-from foreword.protocol.requests import ChatRequest, JsonObject
-from foreword.reply.events import ToolCall
+from foreword.protocol.parsing import parse_request
+from foreword.protocol.requests import ChatRequest, DetokenizeRequest, JsonObject
+from foreword.reply.events import ToolCall, collect
+from foreword.tokenizer import TokenIds
 
 _UNKNOWN_NAME = "qunknownq"
 
@@ -59,6 +65,40 @@ class ExtendedOrigins:
     def token_offsets(self) -> Offsets | None:
         first = self._first.token_offsets
         return None if first is None else np.concatenate([first, *(piece.offsets for piece in self._pieces)])
+
+
+class Extender:
+    def __init__(
+        self, stages: Stages, model: Model, templates: ChatTemplates, vocab_size: int, max_model_len: int | None
+    ) -> None:
+        self._stages = stages
+        self._model = model
+        self._templates = templates
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
+
+    def describe(self) -> JsonObject | None:
+        return None
+
+    def extend(self, prompt: Prompt, sampled_ids: Sequence[int] | TokenIds, new: Sequence[JsonObject]) -> Prompt:
+        if not isinstance(prompt.request, ChatRequest) or prompt.encoder:
+            raise RequestError("only a decoder's prompt from chat or extend can be extended.", "prompt")
+        try:
+            sampled = parse_request({"tokens": sampled_ids}, DetokenizeRequest).tokens
+        except RequestError:
+            raise RequestError("it must be a list of token ids that are not negative.", "sampled_ids") from None
+        check_token_ids(sampled, self._vocab_size, "sampled_ids")
+        parser = self._stages.reply(prompt)
+        calls = collect([*parser.feed(sampled), *parser.finish()]).tool_calls
+        request = next_request(prompt.request, calls, new)
+        first_new = len(request.messages) - len(new)
+        try:
+            fresh = self._stages.chat(request, request.messages)
+        except RequestError as error:
+            raise renumbered(error, first_new) from None
+        extended = joined(self._model, prompt, sampled, fresh, first_new - 1)
+        length.check_context(extended.length, request, self._max_model_len, "new_messages")
+        return self._stages.finish(extended, True)
 
 
 def next_request(request: ChatRequest, calls: Sequence[ToolCall], new: Sequence[JsonObject]) -> ChatRequest:
