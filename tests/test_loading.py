@@ -62,7 +62,7 @@ def test_without_a_template_only_chat_is_refused(tmp_path):
 
 
 def test_facts(tmp_path):
-    generation = {"temperature": 0.6, "top_k": 20, "max_new_tokens": 7, "eos_token_id": [2, 4], "do_sample": True}
+    generation = {"temperature": 0.6, "top_k": 20, "max_new_tokens": 7, "eos_token_id": [2, -1, 4], "do_sample": True}
     config = {
         "eos_token": {"content": "<|end|>"},
         "extra_special_tokens": {"image_token": "<|image|>"},
@@ -116,6 +116,14 @@ def test_adapters_use_what_they_have(front, tmp_path):
         ("tokenizer.json", b'{"model": {"vocab"', "damaged or incomplete"),
         ("tokenizer.json", b'{"model": {"type": "Other"}}', "cannot be read"),
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("tokenizer.json", b"", "tokenizer.json is empty"),
+        ("chat_template.jinja", b"\r\n", "chat_template.jinja is empty"),
+        ("config.json", b'{"text_config": {"n_positions": "9"}}', "text_config.n_positions must be a number"),
+        ("config.json", b'{"eos_token_id": 4294967296}', "eos_token_id must be a token id"),
+        ("generation_config.json", b'{"eos_token_id": ["<s>"]}', "In generation_config.json, eos_token_id"),
+        ("generation_config.json", b'{"temperature": NaN}', "temperature must be a number"),
+        ("generation_config.json", b'{"forced_decoder_ids": 5}', "pairs"),
+        ("special_tokens_map.json", b'{"bos_token": 1}', "bos_token must be a string"),
         ("config.json", b"{oops", "config.json is not valid JSON"),
         ("tokenizer_config.json", b"[]", "must hold a JSON object"),
         ("tokenizer_config.json", b'{"chat_template": 5}', "must be a string"),
@@ -131,9 +139,23 @@ def test_a_broken_checkpoint_says_why(tmp_path, name, content, reason):
         Frontend.load(tmp_path)
 
 
+def test_a_folder_near_the_right_one_says_why(tmp_path):
+    snapshot = write_model(tmp_path / "snapshots" / "abc")
+    with pytest.raises(LoadError, match="subfolder snapshots/abc has one"):
+        Frontend.load(tmp_path)
+    (snapshot / "tokenizer.json").unlink()
+    (snapshot / "adapter_config.json").write_text("{}")
+    with pytest.raises(LoadError, match="is an adapter"):
+        Frontend.load(snapshot)
+    (snapshot / "tokenizer.json").symlink_to("../../blobs/gone")
+    with pytest.raises(LoadError, match="link to a file that is missing"):
+        Frontend.load(snapshot)
+
+
 def test_wrong_arguments_say_why(folder):
     for model, options, reason in [
         (folder / "nope", {}, "no folder"),
+        ("~no such user/model", {}, "no folder"),
         (folder / "tokenizer.json", {}, "is a file"),
         (folder, {"chat_template": "typo.jinja"}, "not a file"),
         (folder, {"chat_template_content_format": "list"}, "'openai'"),

@@ -1,4 +1,4 @@
-"""Typed errors. Only the edges (HTTP, CLI) turn them into statuses."""
+"""Typed errors. Only the edges (HTTP, CLI, C) turn them into statuses."""
 
 from typing import Self
 
@@ -30,3 +30,7 @@ class RequestError(ForewordError):
 
 class TemplateError(RequestError):
     """The chat template rejected the request, failed on it, or went past its budget."""
+
+
+def not_utf8(name: str) -> str:
+    return f"{name} is not UTF-8 text. Save it as UTF-8; in PowerShell, with `Out-File -Encoding utf8` in place of `>`."

@@ -42,7 +42,7 @@ def test_only_small_files_are_fetched_and_then_it_works_offline(tmp_path):
         environment = {**os.environ, "HF_HUB_CACHE": str(tmp_path), **environment}
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-    assert "not a folder or in the Hub cache" in render(HF_HUB_OFFLINE="1").stderr
+    assert "HF_HUB_OFFLINE is set" in render(HF_HUB_OFFLINE="1").stderr
     online = render().stdout
     assert online.endswith("hi<|im_end|>\n<|im_start|>assistant\n")
     assert sum(path.lstat().st_size for path in tmp_path.rglob("*")) < 5 << 20

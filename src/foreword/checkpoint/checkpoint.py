@@ -1,4 +1,4 @@
-"""Reads a checkpoint's configs the way transformers and vLLM do."""
+"""The facts in a checkpoint's configs, as transformers and vLLM understand them."""
 
 import os
 from collections.abc import Callable, Container
@@ -6,20 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from foreword.checkpoint.files import read_object, read_text
+from foreword.checkpoint.configs import (
+    LENGTH_KEYS,
+    SAMPLING_KEYS,
+    TEXT_CONFIGS,
+    read_config,
+    read_templates,
+    read_tokenizer_config,
+)
+from foreword.checkpoint.files import read_text
 from foreword.errors import LoadError
 
-_LENGTH_KEYS = (
-    "max_position_embeddings n_positions max_seq_len seq_length max_target_positions max_sequence_length "
-    "max_seq_length seq_len"
-).split()
 _NO_LENGTH = 1 << 40  # tokenizer configs write 1e30 for "unknown"
-_TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
-_SAMPLING_KEYS = {
-    **{key: key for key in "temperature top_p top_k min_p repetition_penalty presence_penalty".split()},
-    "frequency_penalty": "frequency_penalty",
-    "max_new_tokens": "max_tokens",
-}
 # Older configs leave these to the defaults of their tokenizer class.
 _USUAL_SPELLINGS = {
     "bos_token": ("<s>",),
@@ -45,15 +43,15 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        tokenizer_config = _tokenizer_config(folder)
+        tokenizer_config = read_tokenizer_config(folder)
         return cls(
             folder,
             folder / "tokenizer.json",
-            read_object(folder / "config.json"),
-            read_object(folder / "generation_config.json"),
+            read_config(folder / "config.json"),
+            read_config(folder / "generation_config.json"),
             tokenizer_config,
-            _templates(folder, tokenizer_config),
-            read_object(folder / "sentence_bert_config.json"),
+            read_templates(folder, tokenizer_config),
+            read_config(folder / "sentence_bert_config.json"),
         )
 
     def with_adapter(self, folder: Path) -> Self:
@@ -61,25 +59,20 @@ class Checkpoint:
         adapter = self.read(folder)
         return replace(
             self,
-            tokenizer_file=adapter.tokenizer_file if adapter.tokenizer_file.exists() else self.tokenizer_file,
+            tokenizer_file=adapter.tokenizer_file if os.path.lexists(adapter.tokenizer_file) else self.tokenizer_file,
             tokenizer_config=adapter.tokenizer_config or self.tokenizer_config,
             templates=adapter.templates or self.templates,
         )
 
     def tokenizer_definition(self) -> str:
         if not os.path.lexists(self.tokenizer_file):
-            raise LoadError(
-                "The checkpoint has no tokenizer.json. If it has another kind of vocabulary (SentencePiece, tiktoken, "
-                "vocab.txt, GGUF), write one with transformers: "
-                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER). For ids and embeddings only, load it "
-                "with skip_tokenizer_init."
-            )
+            raise LoadError(f"The checkpoint has no tokenizer.json. {_way_to_a_tokenizer(self.folder)}")
         return read_text(self.tokenizer_file)
 
     @property
     def text_config(self) -> dict[str, Any]:
         config = self.config
-        for key in _TEXT_CONFIGS:
+        for key in TEXT_CONFIGS:
             if isinstance(config.get(key), dict):
                 config = config | config[key]
         return config
@@ -90,7 +83,7 @@ class Checkpoint:
             return of_sentences
         config = self.text_config
         of_tokenizer = _length(self.tokenizer_config.get("model_max_length"))
-        lengths = [length for key in _LENGTH_KEYS if (length := _length(config.get(key)))]
+        lengths = [length for key in LENGTH_KEYS if (length := _length(config.get(key)))]
         length = _length(config.get("model_max_length")) or min(lengths, default=None)
         if length is None:
             return of_tokenizer
@@ -149,20 +142,20 @@ class Checkpoint:
         """What follows the start token, up to the first position that the model must choose, such as a language."""
         ids: list[int] = []
         for entry in self._generation_setting("forced_decoder_ids") or ():
-            if not isinstance(entry, list) or entry[:1] != [len(ids) + 1] or type(entry[-1]) is not int:
+            if entry[:1] != [len(ids) + 1] or entry[-1] is None or entry[-1] < 0:
                 break
             ids.append(entry[-1])
         return ids
 
     @property
     def sampling_defaults(self) -> dict[str, float | int]:
-        found: dict[str, Any] = {name: self.generation_config.get(key) for key, name in _SAMPLING_KEYS.items()}
-        return {name: value for name, value in found.items() if type(value) in (int, float)}
+        found: dict[str, Any] = {name: self.generation_config.get(key) for key, name in SAMPLING_KEYS.items()}
+        return {name: value for name, value in found.items() if value is not None}
 
     @property
     def eos_token_ids(self) -> list[int]:
         ids = self.generation_config.get("eos_token_id", self.text_config.get("eos_token_id"))
-        return [id for id in (ids if isinstance(ids, list) else [ids]) if type(id) is int]
+        return [id for id in (ids if isinstance(ids, list) else [ids]) if id is not None and id >= 0]
 
     def special_tokens(self, added: Container[str], spelling: Callable[[int], str | None]) -> dict[str, str]:
         """The named tokens, such as `bos_token`, which templates get as variables."""
@@ -183,23 +176,13 @@ def _length(value: Any) -> int | None:
     return int(value) if type(value) in (int, float) and 1 <= value < _NO_LENGTH else None
 
 
-def _tokenizer_config(folder: Path) -> dict[str, Any]:
-    config = read_object(folder / "tokenizer_config.json")
-    legacy = read_object(folder / "special_tokens_map.json")
-    return config if "added_tokens_decoder" in config else config | legacy
-
-
-def _templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
-    """Template files come first, then the processor's JSON file, then the tokenizer's config."""
-    files = {path.stem: path for path in sorted((folder / "additional_chat_templates").glob("*.jinja"))}
-    if os.path.lexists(default := folder / "chat_template.jinja"):
-        files["default"] = default
-    if files:
-        return {name: read_text(path) for name, path in files.items()}
-    found = read_object(folder / "chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
-    if isinstance(found, list) and all(isinstance(it, dict) and isinstance(it.get("name"), str) for it in found):
-        found = {entry.get("name"): entry.get("template") for entry in found}
-    templates = found if isinstance(found, dict) else {"default": found} if found else {}
-    if not all(isinstance(text, str) for pair in templates.items() for text in pair):
-        raise LoadError("`chat_template` in the checkpoint must be a string, or a list of {name, template} objects.")
-    return templates
+def _way_to_a_tokenizer(folder: Path) -> str:
+    if nested := sorted([*folder.glob("*/tokenizer.json"), *folder.glob("snapshots/*/tokenizer.json")]):
+        return f"Its subfolder {nested[0].parent.relative_to(folder)} has one: give that folder."
+    if (folder / "adapter_config.json").exists():
+        return "It is an adapter: load its base model, and add it with with_adapter or --lora-modules."
+    return (
+        "If the download was cut short, repeat it. For another kind of vocabulary (SentencePiece, tiktoken, vocab.txt, "
+        "GGUF), write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER). "
+        "For ids and embeddings only, load it with skip_tokenizer_init."
+    )
