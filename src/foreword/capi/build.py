@@ -88,7 +88,7 @@ def _bridge(operations: str) -> str:
     try:
         from cffi import FFI  # type: ignore[import-untyped]
     except ImportError:
-        raise BuildError("The C library needs the extra `capi`. In a clone, run: pip install '.[capi]'") from None
+        raise BuildError("The C library needs the capi extra: pip install 'foreword[capi]'.") from None
     ffi = FFI()
     ffi.cdef(f'{(_SHIM / "bridge.h").read_text("utf-8")}\nextern "Python+C" {{\n{operations}}}')
     ffi.set_source(_MODULE, '#include "shim.h"')
