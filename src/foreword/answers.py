@@ -107,7 +107,8 @@ class Answers:
     def derender_chat(self, request: DerenderChatRequest) -> JsonObject:
         chat = request.chat_request or _ANY_QUESTION
         check_tools(chat.tools or [])
-        generated = _generated(request, request.generate_response, "generate_response")
+        generated, param = _generated(request, request.generate_response, "generate_response")
+        derender.check_size([generated], [0], param)
         ids = request.prompt_token_ids or generated.prompt_token_ids
 
         @lru_cache
@@ -131,7 +132,7 @@ class Answers:
     ) -> JsonObject:
         """`prompts` encodes a completion request, which `echo` needs if the prompt's ids are not given."""
         completion = request.completion_request or CompletionRequest()
-        responses = _generated(request, request.generate_responses or None, "generate_responses")
+        responses, param = _generated(request, request.generate_responses or None, "generate_responses")
         counts: Any = request.prompt_tokens
         sent: Any = request.prompt_token_ids
         if request.stream:
@@ -141,7 +142,7 @@ class Answers:
         encoded = prompts(completion) if completion.echo and completion.prompt else []
         writer = ChoiceWriter(completion, self.pieces)
         open = partial(self.reply, completion, str, hold=HOLD)
-        sources = []
+        sources, echoed = [], []
         for position, (generated, count, ids) in enumerate(zip(responses, counts, sent, strict=True)):
             own = encoded[position] if len(encoded) == len(responses) else None
             ids = ids or generated.prompt_token_ids or (own and own.token_ids.tolist()) or []
@@ -151,16 +152,18 @@ class Answers:
                     raise RequestError("echo needs the prompt. Send its ids.", "prompt_token_ids")
                 echo = echo_of(ids, derender.prompt_logprobs(generated, ids), self.pieces, own.text if own else None)
             sources.append(derender.Source(generated, count or len(ids), open, partial(writer.completion, echo)))
+            echoed.append(len(echo.ids))
+        derender.check_size(responses, echoed, param)
         if request.stream:
             return derender.stream_chunk("text_completion", request.model, sources[0], request.stream_state)
         return derender.whole_response("text_completion", request.model, sources)
 
 
-def _generated(request: DerenderRequest, whole: Generated | list[Generated] | None, param: str) -> Any:
+def _generated(request: DerenderRequest, whole: Generated | list[Generated] | None, param: str) -> tuple[Any, str]:
     found, param = (request.generate_chunk, "generate_chunk") if request.stream else (whole, param)
     if found is None:
         raise RequestError("this field is required.", param)
-    return found
+    return found, param
 
 
 def _for_each(values: Any, kind: Any, count: int, param: str) -> Any:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from foreword.constraints.grammar import Itself, Json, Many, Maybe, Node, Recursive, Regex, Through, one_of
-from foreword.constraints.schema import Schema, required_names
+from foreword.constraints.schema import Schema, own_size, required_names
+from foreword.errors import RequestError
 from foreword.formats.schemas import alternatives, json_types
 from foreword.formats.syntax import SLOT, CallSyntax, first_marker
 
@@ -22,6 +23,9 @@ _STRING_RULES = ("pattern", "format", "minLength", "maxLength")
 _MAX_REFERENCES = 8
 # A structural tag cannot name a rule, so where JSON's own grammar is of no use, every nested value is written out.
 _ROOM = 512  # such values for one tool; those that do not fit are left free
+_MAX_WORK = 16 << 20  # characters of schema read or copied for one grammar; each reference repeats its target
+_WORK_OF_A_PART = 100
+_WORK_OF_A_FREE_VALUE = 1000
 
 
 def filled(text: str, **values: Node) -> tuple[Node, ...]:
@@ -50,12 +54,28 @@ def _some_of(members: Sequence[tuple[Node, bool]], separator: str) -> Node:
     return from_first if is_needed else one_of(from_first, _some_of(members[half:], separator))
 
 
+def _repeats(count: int) -> int:
+    """About how often `_some_of` writes out each of so many members, at most."""
+    return (count.bit_length() + 1) // 2
+
+
 def _following(members: Sequence[tuple[Node, bool]], separator: str) -> tuple[Node, ...]:
     return tuple((separator, it) if is_required else Maybe((separator, it)) for it, is_required in members)
 
 
+class _Work:
+    def __init__(self) -> None:
+        self.done = 0
+
+    def spend(self, amount: int, param: str) -> None:
+        self.done += amount
+        if self.done > _MAX_WORK:
+            raise RequestError("written out with its references, it is too large for a grammar. Simplify it.", param)
+
+
 class _Arguments:
-    def __init__(self, syntax: CallSyntax, schema: Schema, loosened: list[str]) -> None:
+    def __init__(self, syntax: CallSyntax, schema: Schema, loosened: list[str], work: _Work) -> None:
+        self._work = work
         self._syntax = syntax
         self._schema = schema
         self._loosened = loosened
@@ -77,6 +97,19 @@ class _Arguments:
         if id(schema) in self._paths:
             self._loosened.append(self._paths[id(schema)])
 
+    def _spend(self, amount: int) -> None:
+        self._work.spend(amount, self._schema.nodes[0][1])
+
+    def _types(self, schema: Any) -> set[str]:
+        """Every value's grammar starts here, so this is where its work is counted."""
+        self._spend(sum(_WORK_OF_A_PART + own_size(it) for it in alternatives(schema, self._schema.root)))
+        return json_types(schema, self._schema.root)
+
+    def _json(self, schema: Any) -> Json:
+        copy = self._schema.standalone(schema)
+        self._spend(len(str(copy)))
+        return Json(copy)
+
     def _single(self, schema: Any) -> dict[str, Any]:
         """The schema itself, or what it merely refers to."""
         for _ in range(_MAX_REFERENCES):
@@ -95,22 +128,24 @@ class _Arguments:
             extra = schema.get("additionalProperties", True)
             return "" if is_closed or extra is False else _listed(member(_ANY_KEY, extra), separator)
         names = sorted(properties, key=str.lower) if self._syntax.body == "quoted" else list(properties)
+        before = self._work.done
         members = [(member(name, properties[name]), name in required) for name in names]
         if not separator:
             return _following(members, "")
+        self._spend((self._work.done - before) * (_repeats(len(names)) - 1))
         return _some_of(members, separator) if required & {*names} else Maybe(_some_of(members, separator))
 
     def _share(self, schema: Any, room: int) -> int:
         """The room for each member of an object, which `_members` writes out several times."""
         count = len(self._single(schema).get("properties") or ())
-        return room // max(2, count * (count.bit_length() + 1) // 2)
+        return room // max(2, count * _repeats(count))
 
     def _only(self, schema: Any, kept: set[str]) -> Json:
         """The schema's values of some types, as JSON. The syntax writes the others in a way of its own."""
         root = self._schema.root
         types = json_types(schema, root)
         if types and types <= kept:
-            return Json(self._schema.standalone(schema))
+            return self._json(schema)
         options: list[Any] = [] if types else [{"type": name} for name in sorted(kept)]
         for it in alternatives(schema, root):
             if "enum" in it or "const" in it:
@@ -121,7 +156,7 @@ class _Arguments:
             elif declared := it.get("type"):
                 names = declared if isinstance(declared, list) else [declared]
                 options += [it | {"type": name} for name in names if json_types({"type": name}, None) <= kept]
-        return Json(self._schema.standalone({"anyOf": options or [schema]}))
+        return self._json({"anyOf": options or [schema]})
 
     def _is_open(self, schema: dict[str, Any]) -> bool:
         return bool(schema.get("additionalProperties"))
@@ -136,6 +171,7 @@ class _Arguments:
                 if option.keys() & set(_STRING_RULES):
                     self._loosen(option)
                 return None
+        self._spend(_WORK_OF_A_PART * len(listed))
         return [value for value in listed if isinstance(value, str)] or None
 
     def _text(self, schema: Any, end: str) -> Node:
@@ -143,7 +179,7 @@ class _Arguments:
         return one_of(*(text + end for text in strings)) if strings else Through(end)
 
     def _tag(self, key: Node, schema: Any) -> Node:
-        syntax, types = self._syntax, json_types(schema, self._schema.root)
+        syntax, types = self._syntax, self._types(schema)
         start, end = syntax.parameter.split("{value}")
         names = dict(syntax.type_names)
         if syntax.body == "tree":
@@ -173,9 +209,10 @@ class _Arguments:
         options = single.get("anyOf") or single.get("oneOf")
         if options and "properties" not in single and room >= max(2, len(options)):
             return one_of(*(self._literal(option, room // max(2, len(options))) for option in options))
-        types, inner = json_types(single, self._schema.root), self._share(single, room)
+        types, inner = self._types(single), self._share(single, room)
         if not types or (types & _CONTAINERS and not inner):
             self._loosen(single if types else None)
+            self._spend(_WORK_OF_A_FREE_VALUE)
             return _any_literal(quote)
         forms: list[Node] = [] if quote else [*_words(types)]
         comma = "," if quote else ", "
@@ -220,7 +257,8 @@ def calls_grammar(
 ) -> tuple[str, Sequence[Node]]:
     """The markup that starts the calls ("" if they have none), and the grammar of all that follows it."""
     trigger = first_marker(syntax.opener + syntax.head)
-    arguments = {name: _Arguments(syntax, schema, loosened).grammar() for name, schema in schemas.items()}
+    work = _Work()
+    arguments = {name: _Arguments(syntax, schema, loosened, work).grammar() for name, schema in schemas.items()}
 
     def any_call(head: str) -> Node:
         def spelled(name: str) -> str:

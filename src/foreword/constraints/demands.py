@@ -7,7 +7,7 @@ import msgspec
 
 from foreword.constraints.constraint import Demands
 from foreword.constraints.grammar import Foreign, Json, Node, Regex, one_of
-from foreword.constraints.schema import Schema, is_regex
+from foreword.constraints.schema import MAX_PARTS, Schema, is_regex, too_many_parts
 from foreword.errors import RequestError
 from foreword.formats.tools import tool_choice
 from foreword.protocol.requests import ChatFields, JsonObject, PromptRequest
@@ -15,20 +15,53 @@ from foreword.protocol.requests import ChatFields, JsonObject, PromptRequest
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _MODIFIERS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
+_MAX_BYTES = 4 << 20
+
+
+class _Reader:
+    """Reads the schemas of one request, which share the limits."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._bytes = self._parts = 0
+
+    def weigh(self, value: Any, param: str) -> None:
+        try:
+            self._bytes += len(msgspec.json.encode(value))
+        except (RecursionError, UnicodeEncodeError):
+            raise RequestError("it is nested too deeply, or its text is not valid Unicode.", param) from None
+        if self._bytes > _MAX_BYTES:
+            raise RequestError(f"the request's constraints may take {_MAX_BYTES >> 20} MiB. Shorten them.", param)
+
+    def schema(self, value: Any, param: str, is_strict: bool) -> Schema:
+        schema = Schema(value, param)
+        self._parts += len(schema.nodes)
+        if self._parts > MAX_PARTS:
+            raise too_many_parts(param)
+        if is_strict:
+            self.notes += [f"{it}: enforced as written, so with optional or extra keys." for it in schema.strict_gaps()]
+        return schema
+
+    def parameters(self, value: Any, param: str, is_strict: bool) -> Schema:
+        self.weigh(value, param)
+        schema = self.schema(value, param, is_strict)
+        if value.get("type", "object") != "object":
+            raise RequestError("a tool's parameters must be of type 'object'.", f"{param}.type")
+        return schema
 
 
 def read_demands(request: PromptRequest) -> Demands | None:
     """None if the reply is free."""
-    notes: list[str] = []
-    answer, native = _answer(request, notes) if request.response_format or request.structured_outputs else (None, None)
+    reader = _Reader() if request.response_format or request.structured_outputs else None
+    answer, native = _answer(request, reader) if reader else (None, None)
     if not isinstance(request, ChatFields) or not (request.tools or request.tool_choice):
-        return Demands(answer=answer, native=native, notes=tuple(notes)) if native else None
+        return Demands(answer=answer, native=native, notes=tuple(reader.notes)) if reader and native else None
     parallel = request.parallel_tool_calls is not False
     functions = [tool["function"] for tool in request.tools or ()]
     is_strict = True in [function.get("strict") for function in functions]
     if request.tool_choice in (None, "auto") and parallel and not is_strict and not native:
         return None
-    choice = tool_choice(request)
+    choice, reader = tool_choice(request), reader or _Reader()
     is_forced = choice.mode in ("required", "named")
     if choice.mode != "none" and native and "structural_tag" in native:
         raise RequestError("a structural tag cannot be joined with calls. Set tool_choice to 'none'.", "tool_choice")
@@ -37,31 +70,22 @@ def read_demands(request: PromptRequest) -> Demands | None:
         if function["name"] in tools:
             raise RequestError("two tools have this name. Rename one.", f"tools[{index}].function.name")
         if function["name"] in choice.schemas:
-            is_enforced = is_forced or function.get("strict") is True
-            parameters = (function.get("parameters") or _NO_PARAMETERS) if is_enforced else {}
-            tools[function["name"]] = _parameters(parameters, f"tools[{index}].function.parameters")
-            notes += _strict_notes(tools[function["name"]]) if function.get("strict") is True else ()
+            is_strict = function.get("strict") is True
+            parameters = (function.get("parameters") or _NO_PARAMETERS) if is_forced or is_strict else {}
+            reader.weigh(function["name"], f"tools[{index}].function.name")
+            tools[function["name"]] = reader.parameters(parameters, f"tools[{index}].function.parameters", is_strict)
     if is_forced and native:
-        notes.append("response_format: it has no effect, since the reply must be a call.")
+        reader.notes.append("response_format: it has no effect, since the reply must be a call.")
     if not tools and not native:
         return None
-    return Demands(tools, choice.mode, parallel and choice.mode != "named", answer, native, tuple(notes))
+    return Demands(tools, choice.mode, parallel and choice.mode != "named", answer, native, tuple(reader.notes))
 
 
-def _parameters(value: Any, param: str) -> Schema:
-    schema = Schema(value, param)
-    if value.get("type", "object") != "object":
-        raise RequestError("a tool's parameters must be of type 'object'.", f"{param}.type")
-    return schema
-
-
-def _strict_notes(schema: Schema) -> list[str]:
-    return [f"{path}: enforced as written, so with optional or extra keys." for path in schema.strict_gaps()]
-
-
-def _answer(request: PromptRequest, notes: list[str]) -> tuple[Node | None, JsonObject | None]:
+def _answer(request: PromptRequest, reader: _Reader) -> tuple[Node | None, JsonObject | None]:
     wanted = request.response_format or {"type": "text"}
     options = request.structured_outputs or {}
+    reader.weigh(wanted, "response_format")
+    reader.weigh(options, "structured_outputs")
     given = {key: options[key] for key in _KINDS if options.get(key) not in (None, False)}
     modifiers = {key: options[key] for key in _MODIFIERS if options.get(key)}
     if len(given) + (wanted.get("type") != "text") > 1:
@@ -83,8 +107,7 @@ def _answer(request: PromptRequest, notes: list[str]) -> tuple[Node | None, Json
         return None, None
     ((kind, value),) = given.items()
     if kind == "json":
-        schema = Schema(_decoded(value, param) if isinstance(value, str) else value, param)
-        notes += _strict_notes(schema) if is_strict else ()
+        schema = reader.schema(_decoded(value, param) if isinstance(value, str) else value, param, bool(is_strict))
         return Json(schema.standalone(schema.root)), {"json": schema.plain(), **modifiers}
     return _other_answer(kind, value, param), given | modifiers
 
@@ -95,6 +118,8 @@ def _other_answer(kind: str, value: Any, param: str) -> Node | None:
             return Json({"type": "object"})
         case "regex", str() if value and is_regex(value):
             return Regex(value)
+        case "choice", [_, *_] if len(value) > MAX_PARTS:
+            raise RequestError(f"it may have {MAX_PARTS:,} options.", param)
         case "choice", [_, *_] if all(isinstance(option, str) for option in value):
             return one_of(*value)
         case "grammar", str() if ":" in value:

@@ -9,6 +9,9 @@ from foreword.formats.schemas import follow_pointer
 from foreword.protocol.requests import JsonObject
 
 MAX_DEPTH = 64
+MAX_PARTS = 50_000
+"""Schemas within the schemas of one request."""
+_MAX_PATH = 400  # characters; every part keeps its own, and a key may be very long
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _ONE_SCHEMA = frozenset(
     "additionalProperties additionalItems unevaluatedProperties unevaluatedItems items contains propertyNames "
@@ -68,9 +71,19 @@ def _map_children(key: str, value: Any, change: Callable[[Any, str], Any]) -> An
     return change(value, f".{key}") if key in _ONE_SCHEMA else value
 
 
-def walk(root: Any, param: str) -> Iterator[tuple[JsonObject, str]]:
-    """Every schema within `root` with its path, each checked before it is entered."""
-    pending, seen = [(root, param, 0)], set()
+def too_many_parts(param: str) -> RequestError:
+    return RequestError(f"the request's schemas may have {MAX_PARTS:,} parts together. Simplify them.", param)
+
+
+def _walk(root: Any, param: str, seen: set[int]) -> Iterator[tuple[JsonObject, str]]:
+    """Every schema within `root` that is not yet `seen`, with its path, each checked before it is entered."""
+    pending = [(root, param, 0)]
+
+    def add(child: Any, step: str) -> None:
+        if len(seen) + len(pending) >= MAX_PARTS:
+            raise too_many_parts(param)
+        pending.append((child, (path + step[:_MAX_PATH])[:_MAX_PATH], depth + 1))
+
     while pending:
         schema, path, depth = pending.pop()
         if isinstance(schema, bool) or id(schema) in seen:
@@ -81,7 +94,7 @@ def walk(root: Any, param: str) -> Iterator[tuple[JsonObject, str]]:
         for key, value in schema.items():
             if key in _RULES and not _RULES[key][0](value):
                 raise RequestError(f"it must be {_RULES[key][1]}.", f"{path}.{key}")
-            _map_children(key, value, lambda child, step: pending.append((child, path + step, depth + 1)))  # noqa: B023
+            _map_children(key, value, add)
         yield schema, path
 
 
@@ -90,19 +103,17 @@ class Schema:
 
     def __init__(self, root: Any, param: str) -> None:
         self.root = root
-        nodes = list(walk(root, param))
+        seen: set[int] = set()
+        nodes = list(_walk(root, param, seen))
         self._named: dict[str, Any] = {}
         for schema, _ in nodes:
             names = (schema.get("$id"), schema.get("id"), "$anchor" in schema and f"#{schema['$anchor']}")
             self._named |= {name.rstrip("#"): schema for name in names if isinstance(name, str)}
-        known = {id(schema) for schema, _ in nodes}
         for schema, path in nodes:  # grows by what is referred to in unusual places
             target = self.target(schema["$ref"]) if "$ref" in schema else True
             if not isinstance(target, dict | bool):
                 raise RequestError("it must refer to a part of this same schema.", f"{path}.$ref")
-            if id(target) not in known and isinstance(target, dict):
-                nodes += (more := list(walk(target, f"{path}.$ref")))
-                known.update(id(schema) for schema, _ in more)
+            nodes += _walk(target, f"{path}.$ref", seen)
         self.nodes = nodes
 
     def target(self, reference: str) -> Any:
@@ -156,6 +167,11 @@ class Schema:
             if "properties" in schema
             if schema.get("additionalProperties") is not False or schema["properties"].keys() - required_names(schema)
         ]
+
+
+def own_size(schema: JsonObject) -> int:
+    """The characters of a schema's rules, without the schemas within it."""
+    return len(str([_map_children(key, it, lambda *_: 0) for key, it in schema.items() if key != "description"]))
 
 
 def required_names(schema: JsonObject) -> list[str]:

@@ -42,4 +42,5 @@ def tool_choice(request: ChatFields) -> ToolChoice:
             raise RequestError('name a tool as {"type": "function", "function": {"name": ...}}.', "tool_choice")
         if name not in schemas:
             raise RequestError(f"{name[:200]!r} is not among the tools. Name one that is.", "tool_choice")
-    return ToolChoice(mode, {name: schemas[name] for name in schemas if name in names})
+    chosen = set(names)
+    return ToolChoice(mode, {name: schema for name, schema in schemas.items() if name in chosen})

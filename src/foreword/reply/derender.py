@@ -10,6 +10,9 @@ from foreword.protocol.requests import JsonObject
 from foreword.reply.events import Event
 from foreword.reply.reply import Reply
 
+_MAX_CHOICES = 4096
+_MAX_TOKENS = 1 << 22
+
 
 @dataclass(frozen=True, slots=True)
 class Source:
@@ -30,6 +33,15 @@ def envelope(kind: str, request_id: str, model: str | None, choices: list[JsonOb
 def usage(prompt_tokens: int, completion_tokens: int) -> JsonObject:
     total = prompt_tokens + completion_tokens
     return {"prompt_tokens": prompt_tokens, "total_tokens": total, "completion_tokens": completion_tokens}
+
+
+def check_size(responses: Sequence[Generated], echoed: Sequence[int], param: str) -> None:
+    """`echoed` has the tokens that each choice of a response repeats from its prompt."""
+    if sum(len(it.choices) for it in responses) > _MAX_CHOICES:
+        raise RequestError(f"a request may have {_MAX_CHOICES} choices in all. Send several.", param)
+    pairs = zip(responses, echoed, strict=True)
+    if sum(echo + len(choice.token_ids or ()) for it, echo in pairs for choice in it.choices) > _MAX_TOKENS:
+        raise RequestError(f"a request may have {_MAX_TOKENS:,} tokens in all, with echoes. Send several.", param)
 
 
 def _read(reply: Reply, choice: GeneratedChoice, finish_reason: str | None) -> list[Event]:
@@ -58,12 +70,14 @@ def whole_response(kind: str, model: str | None, sources: Sequence[Source]) -> J
 def stream_chunk(kind: str, model: str | None, source: Source, state: StreamState | None) -> JsonObject:
     states = dict(state.choices) if state else {}
     generated, choices = source.generated, []
+    replies: dict[int, Reply] = {}  # a chunk may name a choice many times, and a state may be large
     for choice in generated.choices:
-        saved = states.get(choice.index)
-        reply = source.open(saved)
+        index = choice.index
+        is_first = index not in states and index not in replies
+        reply = replies[index] = replies.get(index) or source.open(states.get(index))
         if not reply.is_finished:  # the engine may run on past a stop that only we saw
-            choices.append(source.write(choice.index, _read(reply, choice, choice.finish_reason), saved is None))
-            states[choice.index] = reply.state()
+            choices.append(source.write(index, _read(reply, choice, choice.finish_reason), is_first))
+    states |= {index: reply.state() for index, reply in replies.items()}
     chunk = envelope(kind, generated.request_id, model, choices)
     chunk["usage"] = None
     if generated.usage:

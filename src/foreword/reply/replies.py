@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 
+from foreword.errors import RequestError
 from foreword.formats.start import ReplyStart
 from foreword.formats.syntax import ReplyFormat
 from foreword.formats.tools import ToolChoice, tool_choice
@@ -15,6 +16,7 @@ from foreword.reply.state import ReplyState, load_state
 
 HOLD = 128
 """Characters of arguments up to which a call is given out whole, so that a cut-off one is never seen."""
+_MAX_ODD_NAMES = 1 << 16  # characters; they are compiled into patterns, which are cached
 _PLAIN = ReplyFormat()
 _NO_TOKENS: frozenset[tuple[str, int]] = frozenset()
 _NO_CHOICE = ToolChoice("none", {})
@@ -46,6 +48,8 @@ class Replies:
         # A grammar may make the model spell its markup with ordinary tokens.
         tokens = _NO_TOKENS if is_forced or not is_chat else self._tokens_in(format)
         odd_names = tuple(name for name in choice.schemas if not USUAL_NAME.fullmatch(name))
+        if odd_names and sum(map(len, odd_names)) > _MAX_ODD_NAMES:
+            raise RequestError("their names are too long together. Use letters, digits, '_' and '-' in them.", "tools")
         rules = rules_for(format if is_chat else _PLAIN, calls, tokens, odd_names)
         stop_ids = request.stop_token_ids or ()
         skips_special = calls == "none" if request.skip_special_tokens is None else request.skip_special_tokens

@@ -106,6 +106,8 @@ class Reply:
             state.waiting[-1].text, text = state.waiting[-1].text + "\ufffd", data.decode()
         state.partial = list(partial)
         state.waiting.append(Waiting(token_id, text, mark, logprob))
+        if not text and len(state.waiting) > 1:
+            return None  # it only joins those that wait; going over them again would make a long run quadratic
         if self._stops:
             return self._apply_stops(self._stops, ready, len(text) if may_stop else 0)
         if text or not partial:

@@ -9,11 +9,12 @@ class StopStrings:
         self._all = frozenset(stops)
         self._sorted = sorted(stops)
         self._lengths = {len(stop) for stop in stops}
+        self._lasts = frozenset(stop[-1] for stop in stops)
         self.starts = frozenset(stop[0] for stop in stops)
 
     def find(self, text: str, new: int) -> tuple[int, int] | None:
         """The span of the earliest stop that ends in the last `new` characters."""
-        ends = range(len(text) - new + 1, len(text) + 1)
+        ends = (end for end in range(len(text) - new + 1, len(text) + 1) if text[end - 1] in self._lasts)
         spans = ((end - length, end) for end in ends for length in self._lengths if length <= end)
         return min(((start, end) for start, end in spans if text[start:end] in self._all), default=None)
 
