@@ -87,7 +87,7 @@ def test_unforeseen_errors_have_a_status_and_quote_nothing():
 @linux_only
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cffi", None)
-    with pytest.raises(BuildError, match=r"pip install '\.\[capi\]'"):
+    with pytest.raises(BuildError, match=r"pip install 'foreword\[capi\]'"):
         build(tmp_path)
 
 
