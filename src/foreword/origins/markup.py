@@ -1,7 +1,7 @@
 """Learns how a template opens and closes the assistant's turns, by rendering small conversations."""
 
 import re
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass
 
 from foreword.chat import probes
@@ -60,8 +60,13 @@ def learn(render: Render, controls: ControlTokens, eos: Set[str]) -> TurnMarkup:
     after_user = _opening(render, [_QUESTION], USER, controls)
     after_result = _opening(render, _EXCHANGE, RESULT, controls) if RESULT in render(_EXCHANGE, True) else after_user
     closing = _closing(render, controls, eos)
-    patterns = _any_of(closing.enders), _any_of(closing.enders | closing.call_enders)
-    return TurnMarkup(after_user, after_result, closing, *patterns)
+    return TurnMarkup(after_user, after_result, closing, *end_patterns(closing.enders, closing.call_enders))
+
+
+def end_patterns(enders: Iterable[str], call_enders: Collection[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """For a text, and for calls. A template may write the usual token after the calls' own only at times."""
+    usual, own = _any_of(enders), _any_of(call_enders)
+    return usual, re.compile(f"(?:{own.pattern})(?:{usual.pattern})?|{usual.pattern}") if call_enders else usual
 
 
 def shared(a: str, b: str) -> int:
@@ -132,8 +137,10 @@ def _closing(render: Render, controls: ControlTokens, eos: Set[str]) -> Closing:
     common = tail[: shared(gap, tail)] if gap else tail
     if candidates := tokens(common):
         users = leading(_after(render([_QUESTION], True), USER) or "")
-        known = [token for token in candidates if token in eos] or [token for token in users if token in candidates]
-        own = known[:1] or (candidates[-1:] if common.strip() == tail.strip() else candidates[:1])
+        last = candidates[-1:] if common.strip() == tail.strip() else []
+        own = (
+            [it for it in candidates if it in eos] or last or [it for it in users if it in candidates] or candidates
+        )[:1]
     else:
         own = leading(gap[len(common) :]) or common.split()[-1:]
         own += leading(tail[len(common) :])

@@ -1,5 +1,6 @@
 """Which characters each token stands for."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import product
@@ -11,12 +12,14 @@ from foreword.errors import RequestError
 from foreword.media import MediaItem
 from foreword.reply.pieces import Pieces
 from foreword.tokenizer import ControlTokens, Occurrence, TokenIds, Tokenizer
+from foreword.tokenizer.tokenizer import AddedToken
 
 Offsets = NDArray[np.int64]
 """A row of start and end for each token."""
 Guarding = Callable[[], tuple[ControlTokens, Sequence[Occurrence]]]
 """Gives the control tokens of a guarded text, and the occurrences that count as such."""
 
+_SPACE = re.compile(rb"\s+")
 _MEDIA_SURROUNDINGS = 6  # tokens that a processor may add, replace or merge on one side of an item
 
 
@@ -24,8 +27,8 @@ class Ruler:
     """fastokens gives no offsets. Where the tokens spell their text, adding up their lengths does, and far sooner."""
 
     def __init__(self, tokenizer: Tokenizer, pieces: Pieces, vocab_size: int) -> None:
-        self._tokenizer = tokenizer
-        self._pieces = pieces
+        self.tokenizer = tokenizer
+        self.pieces = pieces
         self._vocab_size = vocab_size
 
     @cached_property
@@ -33,39 +36,55 @@ class Ruler:
         """By id, filled as tokens are met: the length in bytes times 256, plus the first byte."""
         return np.zeros(self._vocab_size, np.int64)
 
-    def byte_ends(self, data: bytes, ids: TokenIds) -> NDArray[np.int64] | None:
-        """None if the tokenizer changed the text."""
+    def _measured(self, ids: TokenIds) -> NDArray[np.int64] | None:
+        """None if a token has no bytes."""
         sizes = self._sizes.take(ids)
         if not sizes.all():
             for token_id in np.unique(ids[sizes == 0]).tolist():
-                piece = self._pieces.bytes_of(token_id)
+                piece = self.pieces.bytes_of(token_id)
                 self._sizes[token_id] = len(piece) << 8 | piece[0] if piece else 0
             sizes = self._sizes.take(ids)
-            if not sizes.all():
-                return None
-        lengths = sizes >> 8
-        ends = lengths.cumsum()
-        if not len(ends) or ends[-1] != len(data):
-            return None
-        firsts = np.frombuffer(data, np.uint8).take(ends - lengths)
-        return ends if firsts.tobytes() == sizes.astype(np.uint8).tobytes() else None
+        return sizes if len(sizes) and sizes.all() else None
+
+    @cached_property
+    def _added_spaces(self) -> tuple[bool, NDArray[np.bool_] | None]:
+        """Whether a space is put before a text, as SentencePiece does, and by id, the tokens that one is put after."""
+        tokenizer = self.tokenizer
+
+        def gains_space(before: str) -> bool:
+            return b"".join(map(self.pieces.bytes_of, tokenizer.encode(before + "a").tolist())).endswith(b" a")
+
+        plain = [text for text in tokenizer.added if text not in tokenizer.conditional and not text.isspace()]
+        if not plain or not gains_space(plain[0]):
+            return gains_space(""), None
+        is_splitting = np.zeros(self._vocab_size, np.bool_)
+        is_splitting[[tokenizer.added[text].id for text in plain]] = True
+        return gains_space(""), is_splitting
+
+    def _with_added_spaces(self, ids: TokenIds, firsts: NDArray[np.uint8]) -> NDArray[np.intp]:
+        """The positions of the tokens whose first byte is not in the text."""
+        at_start, is_splitting = self._added_spaces
+        places = np.zeros(int(at_start), np.intp)
+        if is_splitting is not None:
+            places = np.concatenate((places, np.flatnonzero(is_splitting.take(ids[:-1])) + 1))
+        return np.compress(firsts[places] == ord(" "), places)
 
     def of_encoded(self, text: str, ids: TokenIds, guarding: Guarding) -> Offsets:
         """As `tokenizers` gives them: tokens that share a character each have all of it."""
-        if (offsets := self._spelled(text, ids)) is not None:
+        if (offsets := self._spelled(text, ids, is_encoded=True)) is not None:
             return offsets
-        found, pairs = self._tokenizer.encode_with_offsets(text)
+        found, pairs = self.tokenizer.encode_with_offsets(text)
         if found != ids.tolist():
-            found, pairs = self._tokenizer.encode_with_offsets(text, guarding())
+            found, pairs = self.tokenizer.encode_with_offsets(text, guarding())
         if found != ids.tolist():
             raise RequestError("this tokenizer's tokens cannot be matched with the text.", "messages", "no_origins")
         return np.array(pairs, np.int64).reshape(-1, 2)
 
     def of_decoded(self, text: str, ids: TokenIds) -> Offsets:
         """For a text that is the decoding of `ids`."""
-        if (offsets := self._spelled(text, ids)) is not None:
+        if (offsets := self._spelled(text, ids, is_encoded=False)) is not None:
             return offsets
-        ends = np.minimum(np.cumsum(self._tokenizer.decoded_lengths(ids.tolist()), dtype=np.int64), len(text))
+        ends = np.minimum(np.cumsum(self.tokenizer.decoded_lengths(ids.tolist()), dtype=np.int64), len(text))
         ends[-1:] = len(text)
         return np.column_stack((np.concatenate(([0], ends))[:-1], ends))
 
@@ -74,25 +93,57 @@ class Ruler:
         if not self._stripping:
             return offsets
         offsets = offsets.copy()
-        for at in np.flatnonzero(np.isin(ids, list(self._stripping))).tolist():
-            token = self._stripping[int(ids[at])]
+        for at in self._strippers(ids):
+            token = self._stripping[int(ids[at])].content
             if (start := text.find(token, *offsets[at].tolist())) >= 0:
                 offsets[at] = start, start + len(token)
         return offsets
 
     @cached_property
-    def _stripping(self) -> dict[int, str]:
-        return {token.id: text for text, token in self._tokenizer.added.items() if token.lstrip or token.rstrip}
+    def _stripping(self) -> dict[int, AddedToken]:
+        return {token.id: token for token in self.tokenizer.added.values() if token.lstrip or token.rstrip}
 
-    def _spelled(self, text: str, ids: TokenIds) -> Offsets | None:
-        data = text.encode()
-        if (ends := self.byte_ends(data, ids)) is None:
+    def _spelled(self, text: str, ids: TokenIds, *, is_encoded: bool) -> Offsets | None:
+        """None if the tokenizer changed the text, other than by the spaces that it is known to add or swallow."""
+        if (sizes := self._measured(ids)) is None:
             return None
-        starts = np.concatenate(([0], ends[:-1]))
+        data, lengths, firsts = text.encode(), sizes >> 8, sizes.astype(np.uint8)
+        spaced = self._with_added_spaces(ids, firsts) if is_encoded else np.zeros(0, np.intp)
+        lengths[spaced] -= 1
+        if is_encoded and self._stripping:
+            self._swallow(data, ids, lengths)
+        ends = lengths.cumsum()
+        starts = ends - lengths
+        if ends[-1] != len(data) or starts[-1] == len(data):
+            return None
+        raw = np.frombuffer(data, np.uint8)
+        found = raw.take(starts)
+        found[spaced] = ord(" ")
+        if found.tobytes() != firsts.tobytes():
+            return None
+        ends[spaced] = np.maximum(ends[spaced], starts[spaced] + 1)  # a space alone stands for the character after it
         if len(data) != len(text):
-            begun = np.cumsum(np.frombuffer(data, np.uint8) & 0xC0 != 0x80)  # characters, up to each byte
+            begun = np.cumsum(raw & 0xC0 != 0x80, dtype=np.int64)  # characters, up to each byte
             starts, ends = begun[starts] - 1, begun[ends - 1]
         return np.column_stack((starts, ends))
+
+    def _swallow(self, data: bytes, ids: TokenIds, lengths: NDArray[np.int64]) -> None:
+        """Add the white space after each token that strips it to that token's length."""
+        places, gained = self._strippers(ids), 0
+        for at, end in zip(places, lengths.cumsum()[places].tolist(), strict=True):
+            if self._stripping[int(ids[at])].rstrip and (space := _SPACE.match(data, end + gained)):
+                lengths[at] += len(space[0])
+                gained += len(space[0])
+
+    def _strippers(self, ids: TokenIds) -> list[int]:
+        places: list[int] = np.flatnonzero(np.isin(ids, list(self._stripping))).tolist()
+        return places
+
+
+def covering(offsets: Offsets, ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """For each range of characters, the range of the tokens that hold any of them."""
+    firsts = offsets[:, 1].searchsorted([start for start, _ in ranges], "right").tolist()
+    return list(zip(firsts, offsets[:, 0].searchsorted([end for _, end in ranges], "left").tolist(), strict=True))
 
 
 def with_media(

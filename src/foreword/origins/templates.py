@@ -1,8 +1,9 @@
 """What is known of each template's turns, learned when first needed and kept for each set of its options."""
 
+import sys
 from collections.abc import Hashable, Set
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -11,8 +12,11 @@ from foreword.chat import probes
 from foreword.chat.probes import LATER, REASONING, REPLY, RESULT, SYSTEM, TOOL, USER, message
 from foreword.chat.renderer import Renderer, Rendering
 from foreword.errors import RequestError
+from foreword.origins import leads
+from foreword.origins.counting import TurnCounter
 from foreword.origins.markup import Opening, TurnMarkup, learn
-from foreword.origins.turns import TracedTurns, counted_turns
+from foreword.origins.offsets import Ruler, covering
+from foreword.origins.turns import TracedTurns, generated
 from foreword.protocol.requests import ChatFields, JsonObject
 
 CACHE_BYTES = 8 << 20
@@ -38,8 +42,10 @@ _TRIALS = [
 @dataclass(frozen=True, slots=True)
 class Learned:
     markup: TurnMarkup
-    can_count: bool
-    """Whether turns can be found by their control tokens alone, without tracing."""
+    counter: TurnCounter | None
+    """None unless turns can be found by their control tokens alone, without tracing."""
+    switches: frozenset[str] | None
+    """None if no message can change the generation prompt. Otherwise the texts that might."""
 
 
 class TemplateTurns:
@@ -47,45 +53,69 @@ class TemplateTurns:
         self._eos = eos
         self._known: BoundedCache[Hashable, Learned] = BoundedCache(CACHE_BYTES)
 
-    def of(self, renderer: Renderer, rendering: Rendering) -> Learned:
+    def of(self, renderer: Renderer, rendering: Rendering, ruler: Ruler) -> Learned:
         request = rendering.request
         settings = b""
         if len(rendering.settings) > 1:
             settings = msgspec.json.encode({**rendering.settings, "add_generation_prompt": None})
         key = renderer, settings, bool(request.tools)
         if (learned := self._known.get(key)) is None:
-            learned = self._learn(renderer, request)
+            learned = self._learn(renderer, request, ruler)
             held = len(renderer.template.source.text) * _BYTES_PER_TEMPLATE_CHARACTER
             self._known.put(key, learned, _ENTRY_BYTES + 3 * len(settings) + held)
         return learned
 
-    def _learn(self, renderer: Renderer, request: ChatFields) -> Learned:
-        def fields(opens: bool) -> ChatFields:
-            return ChatFields(
-                tools=[TOOL] if request.tools else None,
-                chat_template_kwargs=request.chat_template_kwargs,
-                reasoning_effort=request.reasoning_effort,
-                add_generation_prompt=opens,
-            )
+    def markup(self, renderer: Renderer, request: ChatFields) -> TurnMarkup:
+        """From renders of text alone, and not kept."""
+        return learn(partial(probe, renderer, request), renderer.controls, self._eos)
 
-        def render(messages: list[JsonObject], opens: bool) -> str:
-            try:
-                return renderer.text_only(fields(opens), messages)
-            except RequestError:
-                return ""
+    def _learn(self, renderer: Renderer, request: ChatFields, ruler: Ruler) -> Learned:
+        markup, counter, source = self.markup(renderer, request), None, renderer.template.source
+        if _is_unforgeable(markup, renderer) and ruler.tokenizer.vocab_size <= sys.maxunicode:
+            counter = TurnCounter(markup, ruler.tokenizer, ruler.pieces)
+            if not all(_agrees(counter, markup, renderer, request, messages, ruler) for messages in _TRIALS):
+                counter = None
+        stems = {opening.stem for opening in (markup.after_user, markup.after_result) if opening and opening.stem}
+        is_fixed = all(leads.is_fixed(source, stem) for stem in stems)
+        return Learned(markup, counter, None if is_fixed else leads.switches(source))
 
-        markup = learn(render, renderer.controls, self._eos)
-        can_count = _is_unforgeable(markup, renderer)
-        for messages in _TRIALS if can_count else ():
-            try:
-                rendering = renderer.render(fields(False), messages)
-            except RequestError:
-                continue
-            rendered, traced = rendering.conversation.messages, None
-            with suppress(RequestError):
-                traced = TracedTurns(renderer.traced(rendering), rendered, markup).turns()
-            can_count &= counted_turns(rendering.text, rendered, markup, False) in (None, traced)
-        return Learned(markup, can_count)
+
+def probe(renderer: Renderer, request: ChatFields, messages: list[JsonObject], opens: bool) -> str:
+    """Other messages under the options of `request`. Gives "" if the template refuses."""
+    try:
+        return renderer.text_only(_fields(request, opens), messages)
+    except RequestError:
+        return ""
+
+
+def _fields(request: ChatFields, opens: bool) -> ChatFields:
+    return ChatFields(
+        tools=[TOOL] if request.tools else None,
+        chat_template_kwargs=request.chat_template_kwargs,
+        reasoning_effort=request.reasoning_effort,
+        add_generation_prompt=opens,
+    )
+
+
+def _agrees(
+    counter: TurnCounter, markup: TurnMarkup, renderer: Renderer, request: ChatFields, messages: list[JsonObject],
+    ruler: Ruler,
+) -> bool:  # fmt: skip
+    """Whether counting gives what tracing does, or nothing."""
+    try:
+        rendering = renderer.render(_fields(request, False), messages)
+    except RequestError:
+        return True
+    text, rendered = rendering.text, rendering.conversation.messages
+    ids = ruler.tokenizer.encode(text)
+    if (counted := counter.generated(ids, rendered, False)) is None:
+        return True
+    try:
+        ranges = generated(text, TracedTurns(renderer.traced(rendering), rendered, markup).turns())
+        offsets = ruler.of_encoded(text, ids, lambda: (renderer.controls, list(renderer.controls.find(text))))
+    except RequestError:
+        return False
+    return counted == covering(ruler.without_stripped(text, ids, offsets), ranges)
 
 
 def _is_unforgeable(markup: TurnMarkup, renderer: Renderer) -> bool:

@@ -12,11 +12,11 @@ from foreword.chat.guard import genuine_occurrences
 from foreword.chat.renderer import Renderer, Rendering
 from foreword.errors import RequestError
 from foreword.inputs.prompt import Mask, Prompt, Span
-from foreword.origins.markup import Opening
-from foreword.origins.offsets import Offsets, Ruler, with_media
+from foreword.origins.markup import Opening, TurnMarkup
+from foreword.origins.offsets import Offsets, Ruler, covering, with_media
 from foreword.origins.sources import TEMPLATE, Stretch, stretches
-from foreword.origins.templates import TemplateTurns
-from foreword.origins.turns import TracedTurns, Turn, counted_turns, generated, no_mask
+from foreword.origins.templates import Learned, TemplateTurns
+from foreword.origins.turns import TracedTurns, generated, no_mask
 from foreword.protocol.requests import JsonObject
 from foreword.tokenizer import ControlTokens, Occurrence, Tokenizer
 
@@ -144,20 +144,8 @@ class ChatOrigins(TextOrigins):
 
     @cached_property
     def assistant_mask(self) -> Mask:
-        ranges, text = self._generated(), self._text or ""
-        data = text.encode()
-        ends = None if self._expansion else self._model.ruler.byte_ends(data, self._ids)
-        bounds = [bound for pair in ranges for bound in pair]
-        if ends is None:
-            offsets = self.tight_offsets
-            firsts = offsets[:, 1].searchsorted(bounds[::2], "right").tolist()
-            lasts = offsets[:, 0].searchsorted(bounds[1::2], "left").tolist()
-        else:
-            bounds = bounds if len(data) == len(text) else _in_bytes(text, bounds)
-            firsts = ends.searchsorted(bounds[::2], "right").tolist()
-            lasts = [last + 1 for last in ends.searchsorted(bounds[1::2], "left").tolist()]
         mask = np.zeros(len(self._expanded), np.bool_)
-        for first, last in zip(firsts, lasts, strict=True):
+        for first, last in self._generated():
             mask[first:last] = True
         for item in self._expansion.media if self._expansion else ():
             mask[item.offset : item.offset + item.length] = False
@@ -167,7 +155,7 @@ class ChatOrigins(TextOrigins):
 
     def end_of_turn(self, index: int) -> tuple[int, frozenset[str], bool]:
         """Where a reply's closing token ends, the tokens that close a turn, and whether they also begin the next."""
-        markup = self._model.turns.of(self._renderer, self._rendering).markup
+        markup = self._learned().markup
         turns = TracedTurns(self.traced, self._rendering.conversation.messages, markup)
         own = [run for run in turns.runs if run.index == index]
         later = [run.start for run in turns.runs if run.index > index]
@@ -178,33 +166,48 @@ class ChatOrigins(TextOrigins):
         closing = markup.closing
         return found[1], closing.enders | closing.call_enders, closing.is_implied
 
-    def _generated(self) -> list[tuple[int, int]]:
-        rendering, text = self._rendering, self._text or ""
-        messages = rendering.conversation.messages
-        last = next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), None)
-        if last is None:
-            return []
-        learned, turns = self._model.turns.of(self._renderer, rendering), None
-        if learned.can_count and self._is_all_markup and not rendering.request.continue_final_message:
-            turns = counted_turns(text, messages, learned.markup, rendering.settings["add_generation_prompt"])
-        if turns is None:
-            turns = TracedTurns(self.traced, messages, learned.markup).turns()
-        return generated(text, turns, self._real_rests(turns, last))
+    def _learned(self) -> Learned:
+        return self._model.turns.of(self._renderer, self._rendering, self._model.ruler)
 
-    def _real_rests(self, turns: list[Turn], last: int) -> dict[Opening, str]:
-        """A message can change the generation prompt, as "/no_think" does. So the last reply's is rendered."""
+    def _generated(self) -> list[tuple[int, int]]:
+        """Ranges of tokens, before truncation."""
+        rendering = self._rendering
+        messages = rendering.conversation.messages
+        if not any(message["role"] == "assistant" for message in messages):
+            return []
+        learned = self._learned()
+        changed = {} if learned.switches is None else self._changed_openings(learned.markup, learned.switches)
+        if learned.counter and self._is_all_markup and not changed and not rendering.request.continue_final_message:
+            counted = learned.counter.generated(self._expanded, messages, rendering.settings["add_generation_prompt"])
+            if counted is not None:
+                return counted
+        turns = TracedTurns(self.traced, messages, learned.markup).turns()
+        turns = [turn._replace(opening=turn.opening and changed.get(turn.message, turn.opening)) for turn in turns]
+        return covering(self.tight_offsets, generated(self._text or "", turns))
+
+    def _changed_openings(self, markup: TurnMarkup, switches: frozenset[str]) -> dict[int, Opening]:
+        """By reply, the generation prompts that earlier messages changed. Each costs a render, so most are spared."""
+        messages = self._rendering.conversation.messages
+        replies = [at for at, message in enumerate(messages) if at and message["role"] == "assistant"]
+        asked = (str(it.get("content")) for it in messages if it["role"] in ("system", "developer", "user"))
+        has_switch = any(switch in text for text in asked for switch in switches)
+        if not replies or not (has_switch or self._changed_opening(markup, replies[-1])):
+            return {}
+        return {at: opening for at in replies if (opening := self._changed_opening(markup, at))}
+
+    def _changed_opening(self, markup: TurnMarkup, index: int) -> Opening | None:
         variables = self._rendering.variables
-        opening = turns[-1].opening if turns else None
-        if opening is None or not opening.stem or not last:
-            return {}
+        history = variables["messages"][:index]
+        usual = markup.opening(history[-1]["role"])
+        if usual is None or not usual.stem:
+            return None
         try:
-            lead = self._renderer.template.render(
-                {**variables, "messages": variables["messages"][:last], "add_generation_prompt": True}
-            )
+            lead = self._renderer.template.render({**variables, "messages": history, "add_generation_prompt": True})
         except RequestError:
-            return {}
-        _, found, rest = lead.rpartition(opening.stem)
-        return {opening: rest} if found and len(rest) < len(opening.rest) + _LONGEST_REST else {}
+            return None
+        at = lead.rfind(usual.stem, -len(usual.stem + usual.rest) - _LONGEST_REST)
+        rest = lead[at + len(usual.stem) :]
+        return Opening(usual.stem, rest) if at >= 0 and rest != usual.rest else None
 
     def _text_labels(self, codes: dict[str, int]) -> NDArray[np.int64]:
         """A token that holds any of the request's characters is the request's."""
@@ -218,12 +221,3 @@ class ChatOrigins(TextOrigins):
         renderer, messages = self._renderer, self._rendering.variables["messages"]
         genuine, _ = genuine_occurrences(self.traced, messages, renderer.controls, lambda: renderer.markers)
         return renderer.controls, genuine
-
-
-def _in_bytes(text: str, positions: list[int]) -> list[int]:
-    result, position, size = [], 0, 0
-    for following in positions:
-        size += len(text[position:following].encode())
-        position = following
-        result.append(size)
-    return result

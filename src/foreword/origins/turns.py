@@ -1,5 +1,6 @@
 """Finds the characters that the model would have generated: from after each opening through the end of its turn."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -10,8 +11,12 @@ from foreword.origins.markup import Opening, TurnMarkup, shared
 from foreword.protocol.requests import JsonObject
 from foreword.template import spans_of
 
+_LONGEST_TAG = 64
+_TAG = re.compile(r"\s*(<[^<>\n]{1,60}>)")
+
 
 class Turn(NamedTuple):
+    message: int
     opening: Opening | None
     start: int
     """After the opening's stem."""
@@ -31,46 +36,21 @@ def no_mask(reason: str, param: str) -> RequestError:
     return RequestError(f"no mask can be given, as {reason}.", param, "no_mask")
 
 
-def generated(text: str, turns: list[Turn], rests: dict[Opening, str]) -> list[tuple[int, int]]:
-    """The turns without what a generation prompt supplies. `rests` has that, where it differs from the probes'."""
-    ranges = []
-    for opening, start, end in turns:
-        rest = rests.get(opening, opening.rest) if opening else ""
-        if rest.isspace() and text.startswith(rest, start):
-            start += len(rest)
-        elif rest:
-            start += shared(rest, text[start : start + len(rest) + 64])
-        if start < end:
-            ranges.append((start, end))
-    return ranges
+def supplied(rest: str, text: str, start: int) -> int:
+    """How much of the rest of a generation prompt a past turn has at `start`."""
+    if rest.isspace() and text.startswith(rest, start):
+        return len(rest)
+    length = shared(rest, text[start : start + len(rest) + _LONGEST_TAG])
+    # It may lack the first of them, as "</think>" does of "<think></think>", or be indented in another way.
+    if (tag := _TAG.match(text, start + length)) and tag[1] in rest[length:]:
+        return tag.end() - start + supplied(rest[length:].partition(tag[1])[2], text, tag.end())
+    return length
 
 
-def counted_turns(text: str, messages: list[JsonObject], markup: TurnMarkup, is_open: bool) -> list[Turn] | None:
-    """By markup alone, for a text in which only the template wrote any. None unless it tallies with the messages.
-
-    `is_open` says that the text ends with a generation prompt.
-    """
-    turns, position, previous = [], 0, "user"
-    for message in messages:
-        role = message["role"]
-        if role == "assistant":
-            opening = markup.opening(previous)
-            if opening is None or previous == role or not (message.get("content") or "tool_calls" in message):
-                return None
-            stem, ender = opening.stem, markup.ender(message)
-            start = text.find(stem, position)
-            found = ender.search(text, start + len(stem)) if start >= 0 else None
-            if found is None or text.find(stem, start + 1, found.start()) >= 0:
-                return None
-            position = found.end()
-            # Some formats write reasoning as a message of its own.
-            while text.startswith(stem, position) and (found := ender.search(text, position + len(stem))):
-                position = found.end()
-            turns.append(Turn(opening, start + len(stem), position))
-        previous = role
-    if (opening := markup.opening(previous)) is None or text.count(opening.stem, position) != is_open:
-        return None
-    return turns
+def generated(text: str, turns: list[Turn]) -> list[tuple[int, int]]:
+    """The turns without what a generation prompt supplies."""
+    ranges = ((it.start + (supplied(it.opening.rest, text, it.start) if it.opening else 0), it.end) for it in turns)
+    return [(start, end) for start, end in ranges if start < end]
 
 
 class TracedTurns:
@@ -136,7 +116,7 @@ class TracedTurns:
                 begun.add(run.index)
                 opening, start = self._start(run, previous, previous == before, position, is_closed)
                 position, is_closed = self._end(run, following)
-                turns.append(Turn(opening, start, position))
+                turns.append(Turn(run.index, opening, start, position))
             else:
                 position = run.end
             before = run.index
@@ -161,11 +141,12 @@ class TracedTurns:
 
     def _end(self, run: Run, following: Run) -> tuple[int, bool]:
         """Also whether a token ends the turn."""
-        opening = self._markup.after_user
+        stem = self._markup.after_user.stem if self._markup.after_user else ""
         is_own = self._role(following.index) in ("assistant", "")
-        header = self._skeleton.find(opening.stem, run.end, following.start) if opening and opening.stem else -1
+        header = self._skeleton.find(stem, run.end, following.start) if stem else -1
         found = self.ending(run, following.start)
-        if found and not (is_own and 0 <= header < found[0]):
+        # Without a generation prompt the stem is what closes any message, so it may stand just before the end.
+        if found and not (is_own and 0 <= header < found[0] - len(stem)):
             return found[1], True
         if is_own:
             return following.start if header < 0 else header, False
@@ -180,4 +161,4 @@ class TracedTurns:
             raise no_mask("this turn is empty, and the chat template does not mark its start", f"messages[{index}]")
         start = self._skeleton.find(opening.stem, position, bound)
         found = self._markup.end_of_text.search(self._skeleton, start + len(opening.stem), bound)
-        return Turn(opening, start + len(opening.stem), found.end()) if start >= 0 and found else None
+        return Turn(index, opening, start + len(opening.stem), found.end()) if start >= 0 and found else None

@@ -28,6 +28,8 @@ class Traced(str):
         return (str(self[index]) for index in range(len(self)))
 
     def __add__(self, other: Any) -> Any:
+        if type(other) is str and type(self) is Traced:
+            return _traced(str.__add__(self, other), self._spans)
         return _sum(self, other) if isinstance(other, str) else NotImplemented
 
     def __radd__(self, other: Any) -> Any:
@@ -36,6 +38,13 @@ class Traced(str):
 
 class TracedMarkup(Traced, Markup):  # type: ignore[misc]
     """A traced string that a template marked with `safe`."""
+
+
+def _traced(text: str, spans: tuple[Span, ...]) -> Traced:
+    """For a plain `text` and spans that are not empty."""
+    result = Traced(text)
+    result._spans = spans
+    return result
 
 
 def with_spans(text: str, spans: Iterable[Span]) -> str:
@@ -93,10 +102,12 @@ def _sum(left: str, right: str) -> str:
 
 def trace(value: Any, path: Path) -> Any:
     """A copy of a JSON value whose strings, keys included, carry their paths."""
+    if type(value) is str:
+        return value and _traced(value, ((0, len(value), path),))
     if isinstance(value, str):
         return with_spans(value, ((0, len(value), path),))
     if isinstance(value, dict):
         return {trace(key, path): trace(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return type(value)(trace(item, (*path, index)) for index, item in enumerate(value))
+        return type(value)([trace(item, (*path, index)) for index, item in enumerate(value)])
     return value

@@ -181,7 +181,7 @@ class TracingRuntime(Runtime):
         return join(pieces)
 
     def text(self, value: Any) -> str:
-        return _text(value)
+        return value if type(value) is Traced else _text(value)
 
     def multiply(self, left: Any, right: Any) -> Any:
         if isinstance(left, Traced) or isinstance(right, Traced):
