@@ -83,7 +83,7 @@ def test_facts(tmp_path):
     [
         ({"max_position_embeddings": 4096}, 2048, 4096),
         ({"text_config": {"max_position_embeddings": 99}}, 1e30, 99),
-        ({"n_positions": 1024}, None, 1024),
+        ({"n_positions": 1024, "top_k": [1, 2], "eos_token": 2}, None, 1024),
         ({"max_position_embeddings": 100, "rope_scaling": {"type": "linear", "factor": 2.5}}, None, 250),
         ({"max_position_embeddings": 100, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, None, 100),
         ({"max_position_embeddings": 514, "type_vocab_size": 1}, 512, 512),
@@ -124,6 +124,7 @@ def test_adapters_use_what_they_have(front, tmp_path):
         ("generation_config.json", b'{"temperature": NaN}', "temperature must be a number"),
         ("generation_config.json", b'{"forced_decoder_ids": 5}', "pairs"),
         ("special_tokens_map.json", b'{"bos_token": 1}', "bos_token must be a string"),
+        ("tokenizer_config.json", rb'{"eos_token": "\ud800"}', "surrogates"),
         ("config.json", b"{oops", "config.json is not valid JSON"),
         ("tokenizer_config.json", b"[]", "must hold a JSON object"),
         ("tokenizer_config.json", b'{"chat_template": 5}', "must be a string"),

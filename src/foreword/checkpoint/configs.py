@@ -22,25 +22,35 @@ SAMPLING_KEYS = {
 
 _Id = Annotated[int, msgspec.Meta(lt=1 << 32)]  # some configs write -1 for "none"
 _Setting = Annotated[float, msgspec.Meta(gt=-1e18, lt=1e18)]
-# To pass over a wrong value here would quietly change prompts, limits or stops. Each may also be null.
-_TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys([*LENGTH_KEYS, "model_max_length", "vocab_size"], (float, "a number")),
-    **dict.fromkeys(SAMPLING_KEYS, (_Setting, "a number")),
-    **dict.fromkeys(["bos_token", "eos_token"], (str | dict[str, Any], "a string")),
+_Types = dict[str, tuple[Any, str]]
+_NUMBER = float, "a number"
+_OF_IDS: _Types = {
     "eos_token_id": (_Id | list[_Id], "a token id or a list of them"),
     "forced_decoder_ids": (list[list[_Id | None]], "a list of [position, token id] pairs"),
-    "is_encoder_decoder": (bool, "true or false"),
+}
+_OF_TOKENS: _Types = dict.fromkeys(["bos_token", "eos_token"], (str | dict[str, Any], "a string"))
+# To pass over a wrong value here would quietly change prompts, limits or stops. Each may also be null.
+_TYPES: dict[str, _Types] = {
+    "config.json": {
+        **dict.fromkeys([*LENGTH_KEYS, "model_max_length"], _NUMBER),
+        **_OF_IDS,
+        "is_encoder_decoder": (bool, "true or false"),
+    },
+    "generation_config.json": {**dict.fromkeys(SAMPLING_KEYS, (_Setting, "a number")), **_OF_IDS},
+    "tokenizer_config.json": {"model_max_length": _NUMBER, **_OF_TOKENS},
+    "special_tokens_map.json": _OF_TOKENS,
+    "sentence_bert_config.json": {"max_seq_length": _NUMBER},
 }
 
 
 def read_config(path: Path) -> dict[str, Any]:
     config = read_object(path)
-    _check_types(config, f"In {path.name}, ")
+    _check_types(config, _TYPES[path.name], f"In {path.name}, ")
     return config
 
 
-def _check_types(config: dict[str, Any], place: str) -> None:
-    for key, (kind, description) in _TYPES.items():
+def _check_types(config: dict[str, Any], types: _Types, place: str) -> None:
+    for key, (kind, description) in types.items():
         if (value := config.get(key)) is not None:
             try:
                 msgspec.convert(value, kind)
@@ -48,7 +58,7 @@ def _check_types(config: dict[str, Any], place: str) -> None:
                 raise LoadError(f"{place}{key} must be {description}, not {value!r:.60}. Repair the file.") from None
     for key in TEXT_CONFIGS:
         if isinstance(config.get(key), dict):
-            _check_types(config[key], f"{place}{key}.")
+            _check_types(config[key], types, f"{place}{key}.")
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:

@@ -32,7 +32,10 @@ def read_object(path: Path) -> dict[str, Any]:
     if not os.path.lexists(path):
         return {}
     try:
-        value = json.loads(read_text(path))  # configs hold `Infinity`, which stricter parsers refuse
+        text = read_text(path)
+        value = json.loads(text)  # configs hold `Infinity`, which stricter parsers refuse
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(value, ensure_ascii=False).encode()  # half of a surrogate pair would fail far from here
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path.name} is not valid JSON ({error}). Repair it or download it again.") from None
     if not isinstance(value, dict):
