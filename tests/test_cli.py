@@ -6,9 +6,12 @@ import pty
 import re
 import subprocess
 import sys
+from inspect import signature
 
 import pytest
 
+from foreword import Frontend
+from foreword.cli.commands import info
 from tests.models import PLAIN_TEMPLATE, TOOLS_TEMPLATE, WEATHER, oracle, oracle_ids, reference_text, system, user
 
 MESSAGES = [system("Be brief."), user("hé")]
@@ -43,6 +46,19 @@ def test_loading_options(folder):
     assert json.loads(printed)["token_ids"] == oracle_ids(reference_text(PLAIN_TEMPLATE, [user("<s>")]))
 
 
+def test_the_flags_are_the_librarys_options_with_its_defaults():
+    """They are written out again, so that help need not import the library."""
+    flags = info.make_context("info", ["model"]).params
+    options = {it.name: it.default for it in signature(Frontend.load).parameters.values() if it.kind == it.KEYWORD_ONLY}
+    assert flags == options | {"model": "model", "as_json": False}
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "foreword", "--help"]
+    imported = set(re.findall(r"\| +(\w+)", subprocess.run(command, capture_output=True, text=True, check=True).stderr))
+    assert imported & {"click", "numpy", "msgspec", "jinja2", "fastokens", "huggingface_hub", "asyncio"} == {"click"}
+
+
 def test_tokenize_and_detokenize(folder):
     ids = oracle().encode("a\nb é").ids
     assert run("tokenize", folder, input="a\r\nb é".encode("utf-8-sig")).split() == list(map(str, ids))
@@ -57,6 +73,11 @@ def test_info(folder):
     assert cannot == {"developer_role", "earlier_reasoning", "documents", "image", "audio", "video"}
     assert template["options"] == ["enable_thinking"]
     assert "4096" in run("info", folder)
+
+
+def test_a_pipe_gets_utf8_whatever_the_code_page(folder, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    assert "語" in run("info", folder, "--chat-template", "{{ 語 }}" + PLAIN_TEMPLATE)
 
 
 def test_explain(folder):

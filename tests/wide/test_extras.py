@@ -37,6 +37,7 @@ def install(environment, extra, *options):
 @pytest.fixture(autouse=True)
 def only_what_is_installed(monkeypatch, tmp_path):
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # each start would compile every module again
     monkeypatch.chdir(tmp_path)
     Path("image.json").write_text(json.dumps([user([image_part(noise())])]))
     Path("in.jsonl").write_text(json.dumps(HI))

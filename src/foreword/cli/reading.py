@@ -22,7 +22,7 @@ def read_input(argument: str | None, file: Path | None, *, keep_newlines: bool =
             raise RequestError(f"To read that file, write --file {argument}. To use its name as the text, pipe it in.")
         return str(argument)
     from_stdin = file is None or str(file) == "-"
-    if file is None and argument is None and sys.stdin.isatty():
+    if from_stdin and (sys.stdin is None or (file is None and argument is None and sys.stdin.isatty())):
         raise RequestError("Give the input as an argument, with --file, or on standard input.")
     name = "Standard input" if from_stdin else str(file)
     try:
