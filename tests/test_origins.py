@@ -1,12 +1,15 @@
-"""Spans, masks, extension and explanations. Ids and offsets are checked against `tokenizers`."""
+"""Spans, masks and explanations. Ids and offsets are checked against `tokenizers`."""
 
-from itertools import groupby
+import json
+import re
+from itertools import compress, groupby
 
 import pytest
 
 from foreword import RequestError
 from tests.models import (
     KINDS,
+    TOOLS_TEMPLATE,
     WEATHER,
     assistant,
     call,
@@ -14,6 +17,7 @@ from tests.models import (
     noise,
     oracle,
     oracle_ids,
+    reference_text,
     result,
     text_parts,
     user,
@@ -28,8 +32,9 @@ def masked(front, prompt):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_offsets_are_those_of_tokenizers(load, kind):
-    prompt = load(kind=kind).chat({"messages": CHAT})
+@pytest.mark.parametrize("messages", [CHAT, CHAT[:3]], ids=["unknown characters", "known ones"])
+def test_offsets_are_those_of_tokenizers(load, kind, messages):
+    prompt = load(kind=kind).chat({"messages": messages})
     expected = oracle(kind).encode(prompt.text, add_special_tokens=False).offsets
     assert list(map(tuple, prompt.token_offsets.tolist())) == expected
 
@@ -70,17 +75,68 @@ def test_no_mask_where_the_generation_prompt_names_another_speaker(load):
         _ = load(template).chat({"messages": CHAT[:3]}).assistant_mask
 
 
-@pytest.mark.parametrize("ending", ["<|end|>", ""])
-def test_extension_keeps_the_sampled_ids(front, ending):
-    first = front.chat({"messages": [user("Hi")]})
-    sampled = [id for piece in ["<think>", *"the", "</think>", *"the", ending] for id in oracle_ids(piece)]
-    second = front.extend(first, sampled, [user("More")])
-    joint = ("" if ending else "<|end|>") + "\n<|turn|>user\nMore<|end|>\n<|turn|>assistant\n"
-    assert second.token_ids.tolist() == [*first.token_ids.tolist(), *sampled, *oracle_ids(joint)]
-    assert second.text == front.decode(second.token_ids)
-    third = front.extend(second, sampled, [user("<|end|>")])
-    assert masked(front, third) == [f"<think>the</think>the{ending}"] * 2
-    assert third.token_ids.tolist().count(oracle_ids("<|end|>")[0]) == 5
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("reply", ["Yes", " Yes", "\nYes", "é <think>"])
+def test_a_token_that_holds_any_of_a_reply_is_in_the_mask(load, kind, reply):
+    messages = [user("Hi"), assistant(reply), user("More"), assistant(reply)]
+    front = load(turns("", ""), kind)
+    prompt = front.chat({"messages": messages, "add_generation_prompt": False})
+    ranges = [(found.start(1), found.end(1)) for found in re.finditer(r"assistant\n(.*?<\|end\|>)", prompt.text, re.S)]
+    offsets = oracle(kind).encode(prompt.text, add_special_tokens=False).offsets
+    assert prompt.assistant_mask.tolist() == [any(a < y and x < b for x, y in ranges) for a, b in offsets]
+
+
+def turns(past, lead):
+    return (
+        "{% set ns = namespace(quiet=false) %}{% for m in messages %}<|turn|>{{ m.role + '\\n' }}"
+        "{% if m.role == 'user' %}{% set ns.quiet = '/no_think' in m.content %}{% else %}" + past + "{% endif %}"
+        "{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant{{ '\\n' }}" + lead + "{% endif %}"
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("past", "lead", "expected"),
+    [
+        ("<think></think>", "", "<think></think>same<|end|>"),
+        ("<think></think>", "<think>", "</think>same<|end|>"),
+        ("<think></think>", "<think></think>", "same<|end|>"),
+        ("</think>", "<think></think>", "same<|end|>"),
+        ("", "<think>", "same<|end|>"),
+    ],
+)
+def test_what_the_generation_prompt_supplies_is_not_in_the_mask(load, past, lead, expected):
+    front = load(turns(past, lead))
+    assert masked(front, front.chat({"messages": CHAT[:3]})) == [expected]
+
+
+def test_each_reply_has_the_generation_prompt_that_its_question_chose(load):
+    front = load(turns("<think></think>", "<think>{% if ns.quiet %}</think>{% endif %}"))
+    messages = [user("Hi /no_think"), assistant("One"), user("Hi"), assistant("Two")]
+    assert masked(front, front.chat({"messages": messages})) == ["One<|end|>", "</think>Two<|end|>"]
+
+
+def test_a_text_has_no_mask(front):
+    with pytest.raises(RequestError, match="only a chat request has turns"):
+        _ = front.prepare("Hi").assistant_mask
+
+
+def test_explain_counts_tokens_by_message_and_says_what_was_left_out(front):
+    messages = [user("Hi"), assistant("the", reasoning_content="Hm"), user("the the")]
+    found = front.explain(json.dumps({"messages": messages, "tools": [WEATHER]}))
+    assert found["token_ids"] == oracle_ids(reference_text(TOOLS_TEMPLATE, messages, tools=[WEATHER]))
+    usage = {it["source"]: it["tokens"] for it in found["usage"]}
+    assert usage["messages[2]"] == len(oracle_ids("the the"))
+    assert usage["tools[0]"] == len(oracle_ids(json.dumps(WEATHER)))
+    assert sum(usage.values()) == len(found["token_ids"])
+    assert "".join(compress(found["token_texts"], found["assistant_mask"])) == "the<|end|>"
+    assert [note.partition(":")[0] for note in found["notes"]] == ["messages[1].reasoning_content"]
+
+
+def test_explain_takes_a_text_and_a_request_that_is_too_long(front):
+    found = front.explain({"prompt": "Hi", "add_special_tokens": False})
+    assert (found["token_ids"], found["assistant_mask"]) == (oracle_ids("Hi"), None)
+    assert "only a chat request" in found["mask_error"]
+    assert len(front.explain({"messages": [user("x " * 5000)]})["token_ids"]) > front.max_model_len
 
 
 def test_diff_names_the_field(front):
@@ -88,3 +144,33 @@ def test_diff_names_the_field(front):
     assert front.diff(a, a)["equal"]
     assert front.diff(a, b)["b"]["source"] == "messages[2].content"
     assert front.diff(a, {**a, "cache_salt": "x"})["common_tokens"] == 0
+
+
+def test_diff_finds_reordered_tools(front):
+    clock = {"type": "function", "function": {"name": "clock"}}
+    orders = [WEATHER, clock], [clock, WEATHER]
+    a, b = (oracle_ids(reference_text(TOOLS_TEMPLATE, CHAT[:1], tools=tools)) for tools in orders)
+    at = next(at for at in range(len(a)) if a[at] != b[at])
+    found = front.diff(*({"messages": CHAT[:1], "tools": tools} for tools in orders))
+    assert (found["common_tokens"], found["a"]["token_id"], found["b"]["token_id"]) == (at, a[at], b[at])
+    assert found["reason"] == f"The prompts part at token {at}, where tools[0] differs."
+
+
+def test_diff_tells_images_apart_though_their_ids_are_equal(seeing):
+    a, b = ({"messages": [user([image_part(noise()), image_part(noise(seed=seed))])]} for seed in (1, 2))
+    found = seeing.diff(a, b)
+    second = len(oracle_ids("<|turn|>user\n<|see|>" + "<|image|>" * 4 + "<|seen|><|see|>"))
+    assert (found["equal"], found["common_tokens"]) == (False, second)
+    assert "image of messages[0].content[1] differs" in found["reason"]
+    assert seeing.diff(a, a)["equal"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "field"), [({"messages": [{"role": "robot"}]}, ".messages[0].role"), ({}, ".messages"), ("{", "")]
+)
+def test_diff_names_the_side_at_fault(front, bad, field):
+    good = {"messages": CHAT[:1]}
+    for side, pair in (("a", (bad, good)), ("b", (good, bad))):
+        with pytest.raises(RequestError) as caught:
+            front.diff(*pair)
+        assert caught.value.param == side + field

@@ -1,7 +1,6 @@
 """The explain and diff commands."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,33 +62,27 @@ def diff(model: str, a: str, b: str, as_json: bool, load_options: dict[str, Any]
     """
     if a == b == "-":
         raise RequestError("Only one of the requests can come from standard input.")
-    with _blaming("A"):
-        first = _request(a)
-    with _blaming("B"):
-        second = _request(b)
-    front = load(model, load_options)
-    with _blaming("A"):
-        front.diff(first, first)  # so that any later error is B's
-    with _blaming("B"):
-        result = front.diff(first, second)
+    try:
+        first, second = _request(a, "a"), _request(b, "b")
+        result = load(model, load_options).diff(first, second)
+    except RequestError as error:
+        side, _, field = (error.param or "").partition(".")
+        if side not in ("a", "b"):
+            raise
+        raise RequestError(str(error.at(field)), f"Request {side.upper()}") from None
     if as_json:
         display.print_json(result)
     else:
         click.echo("\n".join(_difference(result)))
 
 
-def _request(argument: str) -> str | dict[str, Any]:
+def _request(argument: str, side: str) -> str | dict[str, Any]:
     file = None if argument.lstrip().startswith(("{", "[")) else Path(argument)
-    text = reading.read_input(None, file) if file else argument
-    return reading.chat_request(text, None, file, is_argument=False)
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
     try:
-        yield
+        text = reading.read_input(None, file) if file else argument
+        return reading.chat_request(text, None, file, is_argument=False)
     except RequestError as error:
-        raise RequestError(str(error), f"Request {name}") from None
+        raise RequestError(str(error), side) from None
 
 
 def _difference(result: Mapping[str, Any]) -> Iterator[str]:

@@ -39,7 +39,13 @@ class Explainer:
         return _explain(self._prompt(request), self._pieces, self._form)
 
     def diff(self, a: Explained, b: Explained) -> JsonObject:
-        return _diff(self._prompt(a), self._prompt(b), self._pieces)
+        return _diff(self._side(a, "a"), self._side(b, "b"), self._pieces)
+
+    def _side(self, request: Explained, name: str) -> Prompt:
+        try:
+            return self._prompt(request)
+        except RequestError as error:
+            raise error.at(f"{name}.{error.param}" if error.param else name) from None
 
     def _prompt(self, request: Explained) -> Prompt:
         """Also past the context length, where it matters most to see what takes the room."""

@@ -59,7 +59,7 @@ class TurnMarkup:
 def learn(render: Render, controls: ControlTokens, eos: Set[str]) -> TurnMarkup:
     after_user = _opening(render, [_QUESTION], USER, controls)
     after_result = _opening(render, _EXCHANGE, RESULT, controls) if RESULT in render(_EXCHANGE, True) else after_user
-    closing = _closing(render, controls, eos)
+    closing = learn_closing(render, controls, eos)
     return TurnMarkup(after_user, after_result, closing, *end_patterns(closing.enders, closing.call_enders))
 
 
@@ -83,7 +83,7 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _after(text: str, marker: str, until: str = "") -> str | None:
+def after(text: str, marker: str, until: str = "") -> str | None:
     _, found, rest = text.rpartition(marker)
     if not found or (until and until not in rest):
         return None
@@ -91,17 +91,17 @@ def _after(text: str, marker: str, until: str = "") -> str | None:
 
 
 def _opening(render: Render, history: list[JsonObject], marker: str, controls: ControlTokens) -> Opening | None:
-    lead = _after(render(history, True), marker)
+    lead = after(render(history, True), marker)
     replies = [render([*history, _REPLY, _LATER], True), render([*history, _REPLY], False)]
-    pasts = [past for text in replies if (past := _after(text, marker, REPLY)) is not None]
+    pasts = [past for text in replies if (past := after(text, marker, REPLY)) is not None]
     if lead is None or not pasts:
         return None
-    header = lead[shared(lead, _after(render(history, False), marker) or "") :].lstrip()
+    header = lead[shared(lead, after(render(history, False), marker) or "") :].lstrip()
     if length := min(_found_of(header, past) for past in pasts):
         if _breaks_name(header, length):
             return None
         for other in (_CALLING, {**_REPLY, "reasoning_content": REASONING}):
-            found = _found_of(header, _after(render([*history, other], False), marker) or "")
+            found = _found_of(header, after(render([*history, other], False), marker) or "")
             length = found if 0 < found < length and not _breaks_name(header, found) else length
         stem = header[:length].rstrip()
         return Opening(stem, header[len(stem) :])
@@ -125,18 +125,18 @@ def _breaks_name(header: str, length: int) -> bool:
     return header[length : length + 1].isalnum() and not header[:length].endswith("\n")
 
 
-def _closing(render: Render, controls: ControlTokens, eos: Set[str]) -> Closing:
+def learn_closing(render: Render, controls: ControlTokens, eos: Set[str]) -> Closing:
     def tokens(text: str) -> list[str]:
         return [token for _, _, token in controls.find(text)]
 
     def leading(text: str) -> list[str]:
         return [token for token in tokens(text)[:1] if text.lstrip().startswith(token.strip())]
 
-    gap = _after(render([_QUESTION, _REPLY, _LATER], True), REPLY, LATER) or ""
-    tail = _after(render([_QUESTION, _REPLY], False), REPLY) or ""
+    gap = after(render([_QUESTION, _REPLY, _LATER], True), REPLY, LATER) or ""
+    tail = after(render([_QUESTION, _REPLY], False), REPLY) or ""
     common = tail[: shared(gap, tail)] if gap else tail
     if candidates := tokens(common):
-        users = leading(_after(render([_QUESTION], True), USER) or "")
+        users = leading(after(render([_QUESTION], True), USER) or "")
         last = candidates[-1:] if common.strip() == tail.strip() else []
         own = (
             [it for it in candidates if it in eos] or last or [it for it in users if it in candidates] or candidates
@@ -147,7 +147,7 @@ def _closing(render: Render, controls: ControlTokens, eos: Set[str]) -> Closing:
     enders = frozenset([*own, *eos])
     is_implied = not candidates and not tokens(tail)
 
-    between, tail = _after(render(_EXCHANGE, True), VALUE, RESULT), _after(render(_EXCHANGE[:2], False), VALUE) or ""
+    between, tail = after(render(_EXCHANGE, True), VALUE, RESULT), after(render(_EXCHANGE[:2], False), VALUE) or ""
     call_enders: list[str] = []
     if not _any_of(enders).search(tail if between is None else between):
         common = tail if between is None else tail[: shared(between, tail)]

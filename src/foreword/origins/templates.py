@@ -50,7 +50,7 @@ class Learned:
 
 class TemplateTurns:
     def __init__(self, eos: Set[str]) -> None:
-        self._eos = eos
+        self.eos = eos
         self._known: BoundedCache[Hashable, Learned] = BoundedCache(CACHE_BYTES)
 
     def of(self, renderer: Renderer, rendering: Rendering, ruler: Ruler) -> Learned:
@@ -65,12 +65,9 @@ class TemplateTurns:
             self._known.put(key, learned, _ENTRY_BYTES + 3 * len(settings) + held)
         return learned
 
-    def markup(self, renderer: Renderer, request: ChatFields) -> TurnMarkup:
-        """From renders of text alone, and not kept."""
-        return learn(partial(probe, renderer, request), renderer.controls, self._eos)
-
     def _learn(self, renderer: Renderer, request: ChatFields, ruler: Ruler) -> Learned:
-        markup, counter, source = self.markup(renderer, request), None, renderer.template.source
+        markup = learn(partial(probe, renderer, request), renderer.controls, self.eos)
+        counter, source = None, renderer.template.source
         if _is_unforgeable(markup, renderer) and ruler.tokenizer.vocab_size <= sys.maxunicode:
             counter = TurnCounter(markup, ruler.tokenizer, ruler.pieces)
             if not all(_agrees(counter, markup, renderer, request, messages, ruler) for messages in _TRIALS):

@@ -12,6 +12,7 @@ from foreword.chat.guard import genuine_occurrences
 from foreword.chat.renderer import Renderer, Rendering
 from foreword.errors import RequestError
 from foreword.inputs.prompt import Mask, Prompt, Span
+from foreword.origins.joints import ends_with_token
 from foreword.origins.markup import Opening, TurnMarkup
 from foreword.origins.offsets import Offsets, Ruler, covering, with_media
 from foreword.origins.sources import TEMPLATE, Stretch, stretches
@@ -123,7 +124,7 @@ class ChatOrigins(TextOrigins):
         super().__init__(model, "messages", prompt)
         self._renderer = renderer
         self._rendering = rendering
-        self.sent = sent
+        self._sent = sent
         self._is_all_markup = prompt.encoded is not None and prompt.encoded.weight == rendering.tally
 
     @cached_property
@@ -135,7 +136,7 @@ class ChatOrigins(TextOrigins):
 
     @cached_property
     def stretches(self) -> list[Stretch]:
-        return stretches(self.traced, self._rendering, self.sent, self._renderer.controls)
+        return stretches(self.traced, self._rendering, self._sent, self._renderer.controls)
 
     @cached_property
     def tight_offsets(self) -> Offsets:
@@ -153,20 +154,17 @@ class ChatOrigins(TextOrigins):
         mask.setflags(write=False)
         return mask
 
-    def end_of_turn(self, index: int) -> tuple[int, frozenset[str], bool]:
-        """Where a reply's closing token ends, the tokens that close a turn, and whether they also begin the next."""
-        markup = self._learned().markup
-        turns = TracedTurns(self.traced, self._rendering.conversation.messages, markup)
+    def end_of_turn(self, index: int) -> tuple[int, int] | None:
+        """Where a reply's own text ends, and its closing token. None unless all later messages come after that."""
+        turns = TracedTurns(self.traced, self._rendering.conversation.messages, self.learned().markup)
         own = [run for run in turns.runs if run.index == index]
         later = [run.start for run in turns.runs if run.index > index]
         found = turns.ending(own[-1], min(later, default=len(self.traced))) if own else None
-        if found is None or (self._text or "")[found[0] : found[1]] not in self._renderer.controls.tokens:
-            reason = "the chat template does not put these after a token that ends the reply. Use chat instead."
-            raise RequestError(reason, "new_messages", "no_joint")
-        closing = markup.closing
-        return found[1], closing.enders | closing.call_enders, closing.is_implied
+        if found is None or not ends_with_token((self._text or "")[found[0] : found[1]], self._renderer.controls):
+            return None
+        return own[-1].end, found[1]
 
-    def _learned(self) -> Learned:
+    def learned(self) -> Learned:
         return self._model.turns.of(self._renderer, self._rendering, self._model.ruler)
 
     def _generated(self) -> list[tuple[int, int]]:
@@ -175,7 +173,7 @@ class ChatOrigins(TextOrigins):
         messages = rendering.conversation.messages
         if not any(message["role"] == "assistant" for message in messages):
             return []
-        learned = self._learned()
+        learned = self.learned()
         changed = {} if learned.switches is None else self._changed_openings(learned.markup, learned.switches)
         if learned.counter and self._is_all_markup and not changed and not rendering.request.continue_final_message:
             counted = learned.counter.generated(self._expanded, messages, rendering.settings["add_generation_prompt"])

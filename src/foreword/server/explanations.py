@@ -27,18 +27,5 @@ def explain(front: Frontend, request: ChatRequest, _: str) -> tuple[JsonObject, 
 
 
 def diff(front: Frontend, request: DiffRequest, _: str) -> tuple[JsonObject, int]:
-    try:
-        result = front.diff(request.a, request.b)
-    except RequestError:
-        _check(front, request.a, "a")
-        _check(front, request.b, "b")
-        raise
+    result = front.diff(request.a, request.b)
     return result, result["a"]["length"] + result["b"]["length"]
-
-
-def _check(front: Frontend, request: ChatRequest, side: str) -> None:
-    """Raises the request's own error, if it has one, with the field's path from the top of the body."""
-    try:
-        front.explain(request)
-    except RequestError as error:
-        raise error.at(f"{side}.{error.param}" if error.param else side) from None
