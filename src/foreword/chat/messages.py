@@ -60,7 +60,10 @@ class Conversation:
         "unplaced",
     )
 
-    def __init__(self, sent: list[JsonObject], traits: Traits, place: Placer) -> None:
+    def __init__(
+        self, sent: list[JsonObject], traits: Traits, place: Placer, earlier: "Conversation | None" = None
+    ) -> None:
+        """`earlier` is of the first of these messages, under the same traits."""
         self._traits = traits
         self._place = place
         self._calls: dict[str | None, tuple[int, str]] = {}  # by id: the position and name of each latest call
@@ -72,14 +75,30 @@ class Conversation:
         """The paths of parts for which the template has no place."""
         self.media: list[SentMedia] = []
         self.shapes: list[tuple[Any, ...]] = []  # fields of Shape; plain tuples are quicker to make
-        self.messages = [self._message(index, message) for index, message in enumerate(sent)]
+        self.messages: list[JsonObject] = []
+        if earlier is not None:
+            self._calls, self.has_other_parts, self.is_converted = (
+                earlier._calls,
+                earlier.has_other_parts,
+                earlier.is_converted,
+            )
+            self.notes, self.unplaced, self.media = earlier.notes[:], earlier.unplaced[:], earlier.media[:]
+            self.shapes, self.messages = earlier.shapes[:], earlier.messages[:]
+        plain, done = traits.plain_roles, len(self.messages)
+        for index, message in enumerate(sent[done:] if done else sent, done):
+            role, text = message.get("role"), message.get("content")
+            if len(message) == 2 and type(text) is str and text and type(role) is str and role in plain:
+                self.shapes.append((role, True, None, None, False, None))  # most messages need nothing done
+                self.messages.append(message.copy())
+            else:
+                self.messages.append(self._message(index, message))
 
     def _message(self, index: int, message: JsonObject) -> JsonObject:
         traits = self._traits
         message = message.copy()
         if message.get("content", ABSENT) is None:
             del message["content"]
-        if None in message.values():
+        if not all(message.values()):
             message = {key: value for key, value in message.items() if value is not None}
         role = message.get("role")
         if type(role) is not str or role not in traits.roles or role == "developer":

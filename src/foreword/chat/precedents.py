@@ -4,8 +4,10 @@ Each turn of a chat has a new shape, but is made of few kinds of neighbourhood. 
 neighbours, by whether a user turn follows, and by the facts in `Surroundings.frame`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
+from itertools import chain, repeat
+from operator import add
 from typing import Any
 
 from foreword.cache import BoundedCache
@@ -16,18 +18,35 @@ _FRAME_BYTES = 1000
 
 
 class Surroundings:
-    __slots__ = ("frame", "length", "places", "user_turns")
+    __slots__ = ("_settled", "first", "instructions", "last", "length", "places", "roles", "user_turns")
 
-    def __init__(self, setting: tuple[Any, ...], shapes: Sequence[tuple[Any, ...]]) -> None:
-        roles = [shape[0] for shape in shapes]
-        codes = [0, *map(hash, shapes), 0]
-        self.length = len(shapes)
-        self.user_turns = roles.count("user")
-        # The number of messages up to and with the last user turn.
-        asked = self.length - roles[::-1].index("user") if self.user_turns else 0
-        instructions = roles.count("system"), roles.count("developer")
-        self.frame = hash(setting), codes[1], codes[-2], frozenset(roles), instructions
-        self.places = set(zip(codes, codes[1:], codes[2:], [True] * asked + [False] * self.length, strict=False))
+    def __init__(self, shapes: Sequence[tuple[Any, ...]], earlier: "Surroundings | None" = None) -> None:
+        """`earlier` is of the first messages, and spares looking at all but the last of them again."""
+        known = earlier.length if earlier else 0
+        roles = [shape[0] for shape in shapes[known:]]
+        codes = [*map(hash, shapes[known - 2 :]), 0] if known > 1 else [0, *map(hash, shapes), 0]
+        self.length: int = len(shapes)
+        self.first, self.last = hash(shapes[0]), codes[-2]
+        self.roles: frozenset[str] = frozenset(roles)
+        self.user_turns: int = roles.count("user")
+        self.instructions: tuple[int, int] = roles.count("system"), roles.count("developer")
+        settled: Set[tuple[Any, ...]] = earlier._settled if earlier else frozenset()
+        asked = 0  # how many of these places are up to and with the last user turn
+        if self.user_turns:
+            asked = len(codes) - 2 - roles[::-1].index("user")
+            settled = {(*place[:3], True) for place in settled}
+        elif known and shapes[known - 1][0] == "user":
+            asked = 1
+        *inner, final = zip(codes, codes[1:], codes[2:], chain(repeat(True, asked), repeat(False)), strict=False)
+        self._settled: Set[tuple[Any, ...]] = {*settled, *inner}
+        self.places = {*self._settled, final}
+        if earlier:
+            self.roles |= earlier.roles
+            self.user_turns += earlier.user_turns
+            self.instructions = tuple(map(add, self.instructions, earlier.instructions))
+
+    def frame(self, setting: tuple[Any, ...]) -> tuple[Any, ...]:
+        return hash(setting), self.first, self.last, self.roles, self.instructions
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +60,14 @@ class Precedents:
     def __init__(self) -> None:
         self._passed: BoundedCache[Any, _Passed] = BoundedCache(_CACHE_BYTES)
 
-    def cover(self, new: Surroundings) -> bool:
-        passed = self._passed.get(new.frame)
+    def cover(self, setting: tuple[Any, ...], new: Surroundings) -> bool:
+        passed = self._passed.get(new.frame(setting))
         if passed is None or not passed.places.issuperset(new.places):
             return False
         # A template might keep only so many messages, or turns.
         return new.length <= passed.length and new.user_turns <= passed.user_turns
 
-    def add(self, new: Surroundings) -> None:
-        old = self._passed.get(new.frame) or _Passed()
+    def add(self, setting: tuple[Any, ...], new: Surroundings) -> None:
+        old = self._passed.get(new.frame(setting)) or _Passed()
         passed = _Passed(max(old.length, new.length), max(old.user_turns, new.user_turns), old.places | new.places)
-        self._passed.put(new.frame, passed, _FRAME_BYTES + _BYTES_PER_PLACE * len(passed.places))
+        self._passed.put(new.frame(setting), passed, _FRAME_BYTES + _BYTES_PER_PLACE * len(passed.places))

@@ -1,6 +1,6 @@
 """One template, bound to a tokenizer: renders requests and accounts for what it leaves out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,21 +11,24 @@ import msgspec
 from foreword.cache import BoundedCache
 from foreword.chat import markup
 from foreword.chat.audit import Verdict, Witness, way_out
+from foreword.chat.carried import CarriedTools, CarriedTurn
 from foreword.chat.continuation import end_of_prefill, tag_final_message
 from foreword.chat.guard import genuine_occurrences, has_more_controls, trace_variables
 from foreword.chat.messages import Conversation, Shape
 from foreword.chat.precedents import Precedents, Surroundings
 from foreword.chat.probes import Prober
 from foreword.chat.tools import fit_tools
-from foreword.chat.traits import ABSENT, ContentFormat
+from foreword.chat.traits import ABSENT, ContentFormat, Traits
 from foreword.chat.turns import Turns
 from foreword.errors import LoadError, RequestError, TemplateError
+from foreword.protocol.histories import Shared
 from foreword.protocol.requests import ChatFields, JsonObject
-from foreword.template import Template, TemplateSource, tallied, tally_of
+from foreword.template import LoopMemory, Template, TemplateSource, tallied
 from foreword.tokenizer import ControlTokens, Encoded, TokenIds, Tokenizer, surround
 
 VERDICT_CACHE_BYTES = 16 << 20
 _BYTES_PER_ENTRY = 150  # of a message's shape, or of a note
+_FEW_MESSAGES = 6  # so few have few shapes, each of which is quicker to look up than its precedents
 _encode_json = msgspec.json.Encoder().encode
 _OWN_VARIABLES = frozenset(
     ["messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template"]
@@ -40,8 +43,7 @@ class ChatOptions:
     allow_dropped_content: bool
 
 
-@dataclass(slots=True)
-class Rendering:
+class Rendering(msgspec.Struct, gc=False):
     """A rendered chat, not yet encoded."""
 
     text: str
@@ -50,6 +52,8 @@ class Rendering:
     conversation: Conversation
     settings: JsonObject
     variables: JsonObject
+    setting_notes: Sequence[str] = ()
+    surroundings: Surroundings | None = None
 
 
 class Renderer:
@@ -87,15 +91,15 @@ class Renderer:
         return markup.content_markers(self.prober, self.controls, self._special_tokens.values())
 
     def render(self, request: ChatFields, messages: list[JsonObject]) -> Rendering:
-        conversation = Conversation(messages, self.prober.traits, self.prober.place)
+        conversation, carried = self._conversation(messages, self.prober.traits)
         if conversation.is_converted and (hopeful := self.prober.hopeful_traits):
             with suppress(TemplateError):
-                rendering = self._render(request, Conversation(messages, hopeful, self.prober.place))
+                rendering = self._render(request, *self._conversation(messages, hopeful))
                 verdict = self._verdict(rendering)
                 if not (verdict.lost or verdict.prints_parts or conversation.unplaced):
                     return rendering
         try:
-            rendering = self._render(request, conversation)
+            rendering = self._render(request, conversation, carried)
         except TemplateError as error:
             raise self._blamed(error, conversation, request) from None
         if not self._options.allow_dropped_content:
@@ -104,29 +108,45 @@ class Renderer:
 
     def text_only(self, request: ChatFields, messages: list[JsonObject]) -> str:
         """Without the audit, for a request that has already been sent to an engine."""
-        return self._render(request, Conversation(messages, self.prober.traits, self.prober.place)).text
+        return self._render(request, *self._conversation(messages, self.prober.traits)).text
 
     def notes(self, rendering: Rendering) -> list[str]:
         conversation, verdict = rendering.conversation, self._verdict(rendering)
         lost = [*conversation.unplaced, *verdict.lost]
         return [
             *conversation.notes,
+            *rendering.setting_notes,
             *verdict.notes,
             *(f"{it}: lost, as the template has no place for it." for it in lost),
         ]
 
-    def _render(self, request: ChatFields, conversation: Conversation) -> Rendering:
-        traits = self.prober.traits
-        settings = self._settings(request, conversation.notes)
+    def _conversation(self, messages: list[JsonObject], traits: Traits) -> tuple[Conversation, CarriedTurn | None]:
+        if type(messages) is Shared:
+            carried = CarriedTurn(messages, traits, self.prober.place)
+            return carried.conversation, carried
+        return Conversation(messages, traits, self.prober.place), None
+
+    def _render(self, request: ChatFields, conversation: Conversation, carried: CarriedTurn | None) -> Rendering:
+        traits, tools = self.prober.traits, request.tools
+        settings, notes = self._settings(request)
         variables = {**self._base, **settings, "messages": conversation.messages, "documents": request.documents}
-        if request.tools is not None:
-            variables["tools"] = fit_tools(request.tools, traits)
+        memories = carried.memories() if carried else {}
+        known_tools = None
+        if type(tools) is Shared and tools:
+            known_tools = CarriedTools(tools, traits)
+            variables["tools"], memories[id(known_tools.fitted[0])] = known_tools.fitted, known_tools.loops
+        elif tools is not None:
+            variables["tools"] = fit_tools(tools or [], traits)
         elif traits.no_tools is not ABSENT:
             variables["tools"] = traits.no_tools
         if request.continue_final_message:
             variables["messages"] = tag_final_message(conversation.messages)
-        text = self._text(variables, request)
-        return Rendering(str.__str__(text), tally_of(text), request, conversation, settings, variables)
+        text, tally = self._text(variables, request, memories)
+        if known_tools and type(tools) is Shared:
+            tools.made = known_tools  # only now, as other threads read it
+        return Rendering(
+            text, tally, request, conversation, settings, variables, notes, carried.surroundings if carried else None
+        )
 
     def encode(self, rendering: Rendering) -> Encoded:
         messages = rendering.variables["messages"]
@@ -157,28 +177,33 @@ class Renderer:
     def traced(self, rendering: Rendering) -> str:
         """The same text, with the origin of every character that came from the request."""
         from_request = {"messages", "tools", "documents", *(rendering.request.chat_template_kwargs or ())}
-        return self._text(trace_variables(rendering.variables, from_request), rendering.request, traced=True)
+        return self._text(trace_variables(rendering.variables, from_request), rendering.request, traced=True)[0]
 
-    def _text(self, variables: JsonObject, request: ChatFields, *, traced: bool = False) -> str:
-        text = self.template.render(variables, traced=traced)
+    def _text(
+        self,
+        variables: JsonObject,
+        request: ChatFields,
+        memories: dict[int, LoopMemory] | None = None,
+        traced: bool = False,
+    ) -> tuple[str, int]:
+        """The text and its tally."""
+        text, tally = self.template.run(variables, memories, traced)
         if not request.continue_final_message:
-            return text
+            return text, tally
         end = end_of_prefill(text)
-        if traced:
-            return text[:end]
-        return tallied(text[:end], max(tally_of(text) - self._candidates.weigh_text(text[end:]), 0))
+        return text[:end], max(tally - self._candidates.weigh_text(text[end:]), 0)
 
     def _check_kwargs(self, kwargs: JsonObject, param: str) -> None:
         if clashes := self.reserved & kwargs.keys():
             raise RequestError("Foreword sets this variable itself. Remove it.", f"{param}.{min(clashes)}")
 
-    def _settings(self, request: ChatFields, notes: list[str]) -> JsonObject:
-        """The template's variables, apart from the conversation itself."""
+    def _settings(self, request: ChatFields) -> tuple[JsonObject, list[str]]:
+        """The template's variables, apart from the conversation itself, and notes on them."""
         if request.continue_final_message and request.add_generation_prompt:
             raise RequestError("it cannot be true together with add_generation_prompt.", "continue_final_message")
         if request.functions:
             raise RequestError("this older field is not supported. Send the definitions in tools.", "functions")
-        settings = {}
+        settings, notes = {}, []
         if kwargs := request.chat_template_kwargs:
             self._check_kwargs(kwargs, "chat_template_kwargs")
             settings = {name: value for name, value in kwargs.items() if name in self._reads}
@@ -195,19 +220,21 @@ class Renderer:
         settings["add_generation_prompt"] = not request.continue_final_message and (
             request.add_generation_prompt is not False
         )
-        return settings
+        return settings, notes
 
     def _refuse_losses(self, rendering: Rendering) -> None:
         conversation = rendering.conversation
-        lost = conversation.unplaced
-        if not lost:
-            surroundings = Surroundings(_setting(rendering), conversation.shapes)
-            if not conversation.has_other_parts and self._precedents.cover(surroundings):
+        lost: Sequence[str] = conversation.unplaced
+        if not lost and (len(conversation.shapes) <= _FEW_MESSAGES or conversation.has_other_parts):
+            lost = self._verdict(rendering).lost
+        elif not lost:
+            setting, surroundings = _setting(rendering), rendering.surroundings or Surroundings(conversation.shapes)
+            if self._precedents.cover(setting, surroundings):
                 return
             verdict = self._verdict(rendering)
-            lost = list(verdict.lost)
+            lost = verdict.lost
             if not lost and verdict.holds_for_shape:
-                self._precedents.add(surroundings)
+                self._precedents.add(setting, surroundings)
         if lost:
             raise RequestError(
                 f"this model's chat template has no place for {way_out(lost[0], conversation.messages)}, or use "
@@ -231,7 +258,9 @@ class Renderer:
             variables["documents"] = witness.documents(request.documents)
         tagged: Callable[[Any], Any] = tag_final_message if request.continue_final_message else list
         try:
-            verdict = witness.verdict(lambda messages: self._text({**variables, "messages": tagged(messages)}, request))
+            verdict = witness.verdict(
+                lambda messages: self._text({**variables, "messages": tagged(messages)}, request)[0]
+            )
         except RequestError:
             return witness.verdict_from_trace(self.traced(rendering))
         entries = len(key) + len(verdict.notes) + len(verdict.lost)

@@ -1,6 +1,7 @@
 """What a template needs of its messages. `probes.py` learns these, and `messages.py` applies them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 ContentFormat = Literal["auto", "string", "openai"]
@@ -26,7 +27,7 @@ STRING_ONLY = ContentForms()
 PARTS_ONLY = ContentForms(string=False, one_part=True, many_parts=True)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Traits:
     """The defaults change as little as possible."""
 
@@ -49,3 +50,9 @@ class Traits:
     needs_reasoning: bool = False
     tool_defaults: dict[str, Any] = field(default_factory=dict)
     """Optional fields of a tool that the template cannot do without."""
+
+    @cached_property
+    def plain_roles(self) -> frozenset[str]:
+        """The roles whose messages need no change if they hold only a text."""
+        changed = {"developer", "assistant"} if self.needs_reasoning else {"developer"}
+        return frozenset(role for role in self.roles - changed if self.forms.get(role, STRING_ONLY).string)

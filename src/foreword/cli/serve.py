@@ -18,7 +18,19 @@ from foreword.cli import options
 @click.option(
     "--api-key", "api_keys", multiple=True, envvar="FOREWORD_API_KEY", help="A request must bear one of these."
 )
+@click.option("--allowed-origins", multiple=True, metavar="URL", help="Sites whose pages may call this server.")
+@click.option("--allowed-hosts", multiple=True, metavar="NAME", help="Public names by which this server is reached.")
 @click.option("--max-body-bytes", type=click.IntRange(1), default=64 << 20, metavar="N", help="Refuse larger requests.")
+@click.option(
+    "--max-requests", type=click.IntRange(1), default=4096, metavar="N", help="Requests in flight in each worker."
+)
+@click.option(
+    "--client-timeout",
+    type=click.FloatRange(0.1, 86400),
+    default=30,
+    metavar="SECONDS",
+    help="How long a client may take to send a request or read an answer, plus a second for each 16 KiB.",
+)
 @click.option(
     "--engine",
     "engines",

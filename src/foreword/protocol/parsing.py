@@ -7,12 +7,14 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from foreword.errors import RequestError
 
 R = TypeVar("R", bound=msgspec.Struct)
 RawRequest = Mapping[str, Any] | bytes | bytearray | memoryview | str
 
+MAX_VALUES = 4_000_000
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -23,6 +25,7 @@ def parse_request(request: RawRequest | R, kind: type[R]) -> R:
     """The result shares no container with the caller's objects, and holds JSON values only."""
     try:
         if isinstance(request, (bytes, bytearray, memoryview, str)):
+            check_size(request)
             has_mark = not isinstance(request, str) and request[:3] == BOM_UTF8
             parsed: R = _decoder(kind).decode(request[3:] if has_mark else request)
             return parsed
@@ -36,6 +39,17 @@ def parse_request(request: RawRequest | R, kind: type[R]) -> R:
         raise RequestError(f"The request is not valid JSON: {reason}.", code="invalid_json") from None
     except RecursionError:
         raise RequestError("The request is nested too deeply.", code="invalid_json") from None
+
+
+def check_size(json: bytes | bytearray | memoryview | str) -> None:
+    """Parsed, each small object takes twenty times its bytes. Marks inside strings count too, as that is quicker."""
+    if len(json) > 2 * MAX_VALUES:
+        marks = np.frombuffer(json.encode(errors="replace") if isinstance(json, str) else json, np.uint8)
+        objects, arrays, quotes = (np.count_nonzero(marks == mark) for mark in b'{["')
+        if objects + arrays + quotes // 2 > MAX_VALUES:
+            raise RequestError(
+                f"The request has more than {MAX_VALUES:,} objects, arrays and strings.", code="body_too_large"
+            )
 
 
 def plain_values(value: Any) -> Any:

@@ -8,30 +8,38 @@ from pathlib import Path
 from foreword.engines import EngineError
 from foreword.errors import RequestError
 from foreword.protocol.responses import ErrorInfo, ErrorResponse, to_json
+from foreword.server.exchange import JSON, Response
 from foreword.server.routes import POSTS
 from foreword.telemetry.lines import Scope, emit, logger
 
 CLIENT_LEFT = 499  # as nginx counts it
 _STATUSES = {
     "unauthorized": (401, "AuthenticationError"),
+    "forbidden": (403, "PermissionDeniedError"),
     "model_not_found": (404, "NotFoundError"),
     "route_not_found": (404, "NotFoundError"),
     "no_engine": (404, "NotFoundError"),
     "method_not_allowed": (405, "MethodNotAllowedError"),
+    "client_timeout": (408, "RequestTimeoutError"),
     "body_too_large": (413, "RequestTooLargeError"),
     "engine_busy": (429, "RateLimitError"),
+    "head_too_large": (431, "RequestTooLargeError"),
     "engine_failed": (502, "BadGatewayError"),
+    "overloaded": (503, "ServiceUnavailableError"),
     "engine_unavailable": (503, "ServiceUnavailableError"),
     "engine_timeout": (504, "GatewayTimeoutError"),
 }
+_RETRY_SOON = (*JSON, (b"retry-after", b"1"))
+_HEADERS = {401: (*JSON, (b"www-authenticate", b"Bearer")), 429: _RETRY_SOON, 503: _RETRY_SOON}
 _FIELDS = frozenset(name for route in POSTS.values() for name in route.request.__struct_fields__)
 
 
-def error_response(error: Exception) -> tuple[int, bytes]:
+def error_response(error: Exception) -> Response:
     if not isinstance(error, RequestError | EngineError):
-        return 500, to_json(ErrorResponse(ErrorInfo("Internal error.", "InternalServerError", None, 500)))
+        return Response(500, to_json(ErrorResponse(ErrorInfo("Internal error.", "InternalServerError", None, 500))))
     status, kind = _STATUSES.get(error.code, (400, "BadRequestError"))
-    return status, to_json(ErrorResponse(ErrorInfo(error.message, kind, getattr(error, "param", None), status)))
+    info = ErrorInfo(error.message, kind, getattr(error, "param", None), status)
+    return Response(status, to_json(ErrorResponse(info)), _HEADERS.get(status, JSON))
 
 
 def log_failure(error: Exception, status: int, scope: Scope, logs_refusals: bool) -> None:

@@ -1,9 +1,9 @@
 """What runs from the server's start to its end."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
-from foreword.server.exchange import Receive, Send
 from foreword.server.models import Models
 from foreword.telemetry import Metrics, Telemetry
 from foreword.telemetry.metrics import PUBLISH_SECONDS
@@ -11,13 +11,12 @@ from foreword.telemetry.metrics import PUBLISH_SECONDS
 _LAST_WORDS_SECONDS = 2
 
 
-async def live(models: Models, telemetry: Telemetry, receive: Receive, send: Send) -> None:
+@asynccontextmanager
+async def running(models: Models, telemetry: Telemetry) -> AsyncIterator[None]:
     metrics = telemetry.metrics
-    await receive()
     publisher = asyncio.create_task(_publish(metrics))
-    await send({"type": "lifespan.startup.complete"})
     try:
-        await receive()
+        yield
     finally:
         publisher.cancel()
     # The server has drained, or has cancelled what was left. Those still owe an error and an ending.
@@ -30,7 +29,6 @@ async def live(models: Models, telemetry: Telemetry, receive: Receive, send: Sen
         metrics.publish()
     if flush := getattr(telemetry.tracer_provider, "force_flush", None):
         flush(_LAST_WORDS_SECONDS * 1000)
-    await send({"type": "lifespan.shutdown.complete"})
 
 
 async def _publish(metrics: Metrics) -> None:

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Raw
+
 from foreword.frontend import Frontend
+from foreword.protocol.histories import Shared
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, JsonObject, TokenizeRequest
 from foreword.protocol.responses import DetokenizeResponse, GenerateRequest, ModelList, TokenizeResponse
@@ -27,6 +30,8 @@ def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tupl
     prompt = front.chat(request, tensors=False)
     result = front.generate_request(prompt, f"chatcmpl-{request_id}")
     result.token_ids = prompt.ids_for_json()  # type: ignore[assignment]
+    if type(request.tools) is Shared and result.parse_context:
+        result.parse_context.tools = Raw(request.tools.json)  # type: ignore[assignment]
     return result, len(prompt.token_ids)
 
 

@@ -1,12 +1,12 @@
 """Loads the models and runs the app under uvicorn, in one process or several."""
 
-import asyncio
 import ctypes
 import gc
 import logging
 import os
 import sys
 import tempfile
+from contextlib import suppress
 
 import msgspec
 import uvicorn
@@ -16,7 +16,8 @@ from foreword.checkpoint import locate
 from foreword.engines import Engine, open_engine
 from foreword.errors import LoadError
 from foreword.frontend import Frontend
-from foreword.server.app import App
+from foreword.server.asgi import App
+from foreword.server.connection import Connection
 from foreword.server.models import ServedModel
 from foreword.server.settings import Settings, parse_adapter
 from foreword.telemetry import Metrics, Telemetry, log_to_stderr
@@ -25,6 +26,7 @@ from foreword.telemetry.spans import exporting_provider
 _SETTINGS_VARIABLE = "FOREWORD_WORKER_SETTINGS"
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection by default
 _GIL_SWITCH_SECONDS = 0.001
+_OPEN_FILES = 1 << 16
 _GC_THRESHOLD = 50_000
 _MALLOC_SETTINGS = {-3: 32 << 20, -1: 128 << 20}  # glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 
@@ -56,7 +58,10 @@ def load_app(settings: Settings) -> App:
     return App(
         served,
         api_keys=settings.api_keys,
+        allowed_origins=settings.allowed_origins,
+        allowed_hosts=settings.allowed_hosts,
         max_body_bytes=settings.max_body_bytes,
+        max_requests=settings.max_requests,
         telemetry=telemetry,
         log_requests=settings.log_requests,
     )
@@ -71,9 +76,14 @@ def _engine(spec: str | None, model: str, settings: Settings) -> Engine | None:
     )
 
 
-def _is_not_a_cancellation(record: logging.LogRecord) -> bool:
-    """uvicorn would print a traceback for each request that it cuts short at shutdown."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+def _allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 files would be reached before that on requests in flight."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _reuse_large_buffers() -> None:
@@ -85,10 +95,11 @@ def _reuse_large_buffers() -> None:
 
 def _tuned_app(settings: Settings) -> App:
     log_to_stderr(logging.CRITICAL if settings.log_level == "off" else settings.log_level.upper())
-    logging.getLogger("uvicorn.error").addFilter(_is_not_a_cancellation)
+    Connection.client_timeout = settings.client_timeout
     app = load_app(settings)
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)  # so that the loop need not wait long for a thread's large request
     _reuse_large_buffers()
+    _allow_many_sockets()
     gc.freeze()
     gc.set_threshold(_GC_THRESHOLD)
     return app
@@ -119,6 +130,7 @@ def _run(app: App | str, settings: Settings) -> None:
         host=settings.host,
         port=settings.port,
         workers=settings.workers,
+        http=Connection,
         interface="asgi3",
         lifespan="on",
         ws="none",

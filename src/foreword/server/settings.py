@@ -15,7 +15,11 @@ class Settings(msgspec.Struct, kw_only=True):
     """Each is `name=path`, or vLLM's JSON with `name`, `path` and `base_model_name`."""
     load_options: dict[str, Any] = {}
     api_keys: list[str] = []
+    allowed_origins: list[str] = []
+    allowed_hosts: list[str] = []
     max_body_bytes: int
+    max_requests: int
+    client_timeout: float
     host: str
     port: int
     workers: int

@@ -15,7 +15,7 @@ _STEPS_PER_CLOCK_READ = 64
 
 
 class Budget:
-    __slots__ = ("deadline", "held", "limit", "seconds", "steps", "variables")
+    __slots__ = ("dates_read", "deadline", "held", "limit", "seconds", "steps", "variables")
 
     def __init__(self, variables: dict[str, Any], seconds: float) -> None:
         self.variables: dict[str, Any] | None = variables
@@ -23,7 +23,7 @@ class Budget:
         self.steps = _STEPS_PER_CLOCK_READ
         self.deadline = 0.0
         self.limit = BASE_CHARACTERS
-        self.held = 0
+        self.held = self.dates_read = 0
 
     def read_clock(self) -> None:
         self.steps = _STEPS_PER_CLOCK_READ
@@ -98,7 +98,10 @@ def metered(items: Any) -> Iterable[Any]:
         return _one_by_one(items)
     if len(items) > _STEPS_PER_CLOCK_READ:
         return chain.from_iterable(_in_slices(items))
-    spend(len(items) + 1)
+    budget = CURRENT.get()
+    budget.steps -= len(items) + 1
+    if budget.steps < 0:
+        budget.read_clock()
     return items
 
 

@@ -1,4 +1,4 @@
-"""Compiles a template to one Python function, `render(variables) -> str`.
+"""Compiles a template to one Python function, `render(variables, memories) -> (text, tally)`.
 
 Scoping is Jinja's own: its symbol analysis names each variable and says how a scope initializes it.
 """
@@ -23,6 +23,7 @@ from foreword.template.expressions import (
     plain_key,
     terms_of,
 )
+from foreword.template.loop_inputs import LoopInputs, is_repeatable, loop_inputs
 from foreword.template.sandbox import Sandbox
 from foreword.template.source import TemplateSource, field_read
 
@@ -58,13 +59,16 @@ class Compiler(ExpressionCompiler):
         self._lines: list[str] = []
         self._depth = 0
         self._out = self._tally = ""
+        self._root = self.scope
+        self._may_resume = is_repeatable(source)
+        """False inside a loop, whose own progress covers what it holds."""
 
     def python(self) -> str:
         self.scope.analyze_node(self._source.tree)
-        with self._block("def render(variables):"), self._capture() as result:
+        with self._block("def render(variables, memories):"), self._capture():
             self._initialize()
             self._body(self._source.tree.body)
-            self._emit(f"return {result}")
+            self._emit(f"return finish({self._out}, 0), {self._tally}")
         return "\n".join(self._lines)
 
     def _emit(self, line: str) -> None:
@@ -204,35 +208,44 @@ class Compiler(ExpressionCompiler):
         if any(name.name == "loop" and name.ctx == "store" for name in names_in([node])):
             raise Unsupported(node)
         items = self.expression(node.iter)
-        if not node.recursive:
-            self._loop(node, items, "")
-            return
-        function = self.fresh("recurse")
-        with self._block(f"def {function}(items, again, depth=0):"), self._capture() as result:
-            self._loop(node, "items", ", again, depth")
-            self._emit(f"return {result}")
-        self._write_value(f"{function}({items}, {function})")
+        may_resume, self._may_resume = self._may_resume, False
+        if node.recursive:
+            function = self.fresh("recurse")
+            with self._block(f"def {function}(items, again, depth=0):"), self._capture() as result:
+                self._loop(node, "items", ", again, depth", may_resume=False)
+                self._emit(f"return {result}")
+            self._write_value(f"{function}({items}, {function})")
+        else:
+            self._loop(node, items, "", may_resume=may_resume)
+        self._may_resume = may_resume
 
-    def _loop(self, node: nodes.For, items: str, recursion: str) -> None:
+    def _loop(self, node: nodes.For, items: str, recursion: str, *, may_resume: bool) -> None:
         if node.test:
             items = f"{self._loop_filter(node, node.test)}({items})"
         is_empty = self.fresh("empty")
         if node.else_:
             self._emit(f"{is_empty} = True")
+        fields = None if recursion else self._loop_fields(node)
+        inputs = (
+            loop_inputs(node, fields, self.scope, self._root, self.macros)
+            if may_resume and fields is not None
+            else None
+        )
         with self._inner_scope(node, "loop", for_branch="body"):
             variable, target = self.scope.ref("loop"), self._target(node.target)
-            fields = None if recursion else self._loop_fields(node)
+            before_round = None
             if fields is None:
                 header = f"for {target}, {variable} in LoopContext(metered({items}), Undefined{recursion}):"
-            elif not fields:
+            elif not fields and not inputs:
                 header = f"for {target} in metered({items}):"
             else:
                 self.loops[variable] = loop = InlineLoop(self.fresh("index"), self.fresh("items"))
-                if not fields.isdisjoint(LOOP_LOOKUPS):
-                    self._emit(f"{loop.items} = list({items})")
-                    items = loop.items
-                header = f"for {loop.index}, {target} in enumerate(metered({items})):"
+                self._emit(f"{loop.items} = {items if fields.isdisjoint(LOOP_LOOKUPS) else f'list({items})'}")
+                rounds, before_round = self._resume(loop, inputs) if inputs else (f"metered({loop.items})", None)
+                header = f"for {loop.index}, {target} in enumerate({rounds}):"
             with self._block(header), self._prefetch(node):
+                if before_round:
+                    self._emit(before_round)
                 self._initialize()
                 self._body(node.body)
                 if node.else_:
@@ -242,6 +255,21 @@ class Compiler(ExpressionCompiler):
             with self._block(f"if {is_empty}:"), self._inner_scope(node, for_branch="else"):
                 self._initialize()
                 self._body(node.else_)
+
+    def _resume(self, loop: InlineLoop, inputs: LoopInputs) -> tuple[str, str]:
+        """Skip the rounds that an earlier render has made. Gives what to enumerate, and each round's first line."""
+        run, memory, first, last, getter = map(self.fresh, ("run", "memory", "first", "last", "getter"))
+        items, whole, indexed = loop.items, *("".join(f"{code}, " for code in codes) for codes in inputs[:2])
+        self.item_getters |= dict.fromkeys(inputs.lookups, getter)
+        self._emit(f"{first} = 0; {last} = -1; {getter} = get_item")
+        is_known = f"memories and type({items}) is list and {items} and ({memory} := memories.get(id({items}[0])))"
+        with self._block(f"if {is_known}:"):
+            state = f"{items}, ({whole}), ({indexed}), {self._out}, {self._tally}"
+            self._emit(f"{run} = Resumed({memory}, {self.fresh('')}, {state}, get_item)")
+            self._emit(f"{first} = {run}.first; {last} = {run}.last; {getter} = {run}.item")
+            self._emit(f"{self._tally} += {run}.tally")
+        rounds = f"metered({items}[{first}:] if {first} else {items}), {first}"
+        return rounds, f"if {loop.index} == {last}: {run}.keep({self._out}, {self._tally})"
 
     @contextmanager
     def _prefetch(self, node: nodes.For) -> Iterator[None]:

@@ -90,15 +90,17 @@ class ExpressionCompiler:
         """For a variable and a key: the flag that says it is a dict, and the variable that then holds the item."""
         self._numbers = count()
         self.namespaces = {node.name for node in source.nodes if isinstance(node, nodes.NSRef)}
-        self._macros = self._directly_callable(source)
+        self.macros = self._directly_callable(source)
+        self.item_getters: dict[int, str] = {}
+        """By a node's id, the function that stands in for `get_item` there."""
 
-    def _directly_callable(self, source: TemplateSource) -> dict[str, list[str]]:
-        """The parameters of each plain macro whose name is bound to nothing else."""
+    def _directly_callable(self, source: TemplateSource) -> dict[str, nodes.Macro]:
+        """Each plain macro whose name is bound to nothing else."""
         macros = [node for node in source.nodes if isinstance(node, nodes.Macro)]
         bindings = Counter(node.name for node in source.nodes if isinstance(node, nodes.Name) and node.ctx != "load")
         bindings.update([*(macro.name for macro in macros), *self.sandbox.globals, *MACRO_EXTRAS])
         return {
-            macro.name: [parameter.name for parameter in macro.args]
+            macro.name: macro
             for macro in macros
             if bindings[macro.name] == 1 and not any(name.name in MACRO_EXTRAS for name in names_in([macro]))
         }
@@ -120,6 +122,8 @@ class ExpressionCompiler:
             case nodes.Const(value=str(text)) | nodes.TemplateData(data=text):
                 tally = self.weigh(text)
                 return self.constant(tallied(text, tally)) if tally else repr(text)
+            case nodes.Const(value=bool() | None):
+                return repr(node.value)
             case nodes.Const():
                 return self.constant(node.value)
             case nodes.Getattr():
@@ -215,7 +219,7 @@ class ExpressionCompiler:
         if isinstance(node.arg, nodes.Slice):
             ends = (node.arg.start, node.arg.stop, node.arg.step)
             return f"{value}[{':'.join(self.expression(end) if end else '' for end in ends)}]"
-        return f"get_item({value}, {self.expression(node.arg)})"
+        return f"{self.item_getters.get(id(node), 'get_item')}({value}, {self.expression(node.arg)})"
 
     def _arguments(self, node: nodes.Call | nodes.Filter | nodes.Test, caller: str | None = None) -> str:
         code = self._listed(node.args)
@@ -244,10 +248,10 @@ class ExpressionCompiler:
 
     def _macro_arguments(self, node: nodes.Call) -> list[str] | None:
         """Match arguments to a macro's parameters now, where that keeps the order in which they are evaluated."""
-        parameters = self._macros.get(node.node.name) if isinstance(node.node, nodes.Name) else None
-        if parameters is None or node.dyn_args or node.dyn_kwargs or len(node.args) > len(parameters):
+        macro = self.macros.get(node.node.name) if isinstance(node.node, nodes.Name) else None
+        if macro is None or node.dyn_args or node.dyn_kwargs or len(node.args) > len(macro.args):
             return None
-        rest = parameters[len(node.args) :]
+        rest = [parameter.name for parameter in macro.args[len(node.args) :]]
         keywords = {keyword.key: keyword.value for keyword in node.kwargs}
         if [name for name in rest if name in keywords] != [keyword.key for keyword in node.kwargs]:
             return None

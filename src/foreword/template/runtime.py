@@ -11,6 +11,7 @@ from jinja2.utils import missing
 
 from foreword.template import growth
 from foreword.template.budget import SMALL, hold, metered, reserve, spend
+from foreword.template.resuming import Resumed
 from foreword.template.sandbox import Namespace, Sandbox, check_attribute_name
 from foreword.template.tally import Tallied, tallied, tally_of
 
@@ -25,7 +26,21 @@ class Runtime:
 
     def globals(self) -> dict[str, Any]:
         sandbox = self.sandbox
-        plain = (type, str, dict, list, len, isinstance, enumerate, Undefined, LoopContext, Macro, Namespace)
+        plain = (
+            type,
+            str,
+            dict,
+            list,
+            len,
+            id,
+            isinstance,
+            enumerate,
+            Undefined,
+            LoopContext,
+            Macro,
+            Namespace,
+            Resumed,
+        )
         budgeting = (metered, spend, hold, tally_of, check_attribute_name)
         return {
             "__builtins__": {},

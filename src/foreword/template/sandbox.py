@@ -12,7 +12,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from foreword.template import growth
-from foreword.template.budget import hold, reserve, spend
+from foreword.template.budget import CURRENT, hold, reserve, spend
 from foreword.template.tally import Tallied, tallied
 from foreword.template.tojson import tojson
 
@@ -60,6 +60,7 @@ def _raise_exception(message: Any) -> NoReturn:
 
 
 def _strftime_now(format: str) -> str:
+    CURRENT.get().dates_read += 1
     return datetime.now().strftime(format)
 
 

@@ -11,12 +11,14 @@ from foreword.errors import LoadError, TemplateError
 from foreword.template.budget import CURRENT, Budget
 from foreword.template.compiler import Compiler
 from foreword.template.expressions import Unsupported
+from foreword.template.resuming import Memories
 from foreword.template.runtime import Runtime
 from foreword.template.sandbox import Sandbox
 from foreword.template.source import TemplateSource
+from foreword.template.tally import tallied
 from foreword.template.tracing import TracingRuntime, TracingSandbox
 
-Render = Callable[[dict[str, Any]], str]
+Render = Callable[[dict[str, Any], Memories | None], tuple[str, int]]
 
 _BASE_SECONDS = 1.0
 _SECONDS_PER_MESSAGE = 0.005  # several stock templates look over all messages for each one
@@ -63,10 +65,15 @@ class Template:
 
     def render(self, variables: dict[str, Any], *, traced: bool = False) -> str:
         """`variables` must hold JSON values only. The result is `Tallied`, or with `traced`, `Traced`."""
+        text, tally = self.run(variables, None, traced)
+        return text if traced else tallied(text, tally)
+
+    def run(self, variables: dict[str, Any], memories: Memories | None, traced: bool = False) -> tuple[str, int]:
+        """The text and its tally apart, which spares a copy. Loops resume from `memories`, and update them."""
         seconds = min(_BASE_SECONDS + _SECONDS_PER_MESSAGE * len(variables.get("messages", ())), _MAX_SECONDS)
         token = CURRENT.set(Budget(variables, seconds * _TRACING_SLOWDOWN if traced else seconds))
         try:
-            return self._render_traced(variables) if traced else self._render(variables)
+            return self._render_traced(variables, None) if traced else self._render(variables, memories)
         except (TemplateError, UnicodeEncodeError):
             raise
         except Exception as error:  # a template is a foreign program, and may fail in any way

@@ -65,11 +65,12 @@ class ResumingEncoder:
     def _shared(self, text: str, earlier: Encoded) -> tuple[int, int] | None:
         """How many characters and ids lie before a late control token that both texts have in the same place."""
         end, count, tries = len(earlier.text), len(earlier.ids), _JOINTS_TRIED
+        is_prefix = text.startswith(earlier.text)  # the usual case, which needs no copy
         for token_id in earlier.ids[: -_SEARCHED_IDS - 1 : -1].tolist():
             count -= 1
             if token := self._joints.get(token_id):
                 end = earlier.text.rfind(token, 0, end)
-                if end >= 0 and text.startswith(token, end) and text.startswith(earlier.text[:end]):
+                if end >= 0 and (is_prefix or (text.startswith(token, end) and text.startswith(earlier.text[:end]))):
                     return end, count
                 if end < 0 or not (tries := tries - 1):
                     break

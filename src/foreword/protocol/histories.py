@@ -1,0 +1,185 @@
+"""Parses chat requests at the cost of what is new in them.
+
+A conversation's request repeats the bytes of its last one's messages, and its tools. Those are compared instead of
+parsed, and the two requests then share the same objects. Only an edge that hands no request to its caller may use this.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Hashable
+from functools import cache
+from sys import getsizeof
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from foreword.cache import BoundedCache
+from foreword.protocol.parsing import check_size, parse_request
+from foreword.protocol.requests import ChatRequest, JsonObject, TokenizeRequest
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+MESSAGES_CACHE_BYTES = 192 << 20
+TOOLS_CACHE_BYTES = 64 << 20
+_WORTH_SHARING = 2048  # bytes of a body
+_SEARCHED_BYTES = 128 << 10  # at each end of a body
+_REPLIES_TRIED = 4  # a load balancer may have sent the turns in between to others
+_KEY_BYTES = 256
+_MARK_BYTES = 300
+_COPIES = 3  # parsed messages are also kept as the template needs them, and rendered
+_BYTES_PER_TOOLS_BYTE = 32  # the most that parsed JSON takes; measuring it would cost more than parsing
+_MESSAGES = re.compile(rb'"messages"\s{0,9}:\s{0,9}\[')
+_REPLY, _BEFORE_REPLY = b'"assistant"', (b'"role":', b'"role": ')
+# It stands for the known bytes. No client can spell it, so where it turns up proves where those were.
+_STAND_IN = b'{"%b":0}' % secrets.token_hex(8).encode()
+
+
+class Shared(list[JsonObject]):
+    """Messages or tools whose items other requests hold too, and which therefore nothing changes."""
+
+    __slots__ = ("json", "made", "size")
+
+    json: bytes | memoryview
+    """Of messages, without the brackets."""
+    size: int
+    made: Any
+    """What a later stage made of these items, or of the first of them in an earlier request."""
+
+
+def _shared(items: list[JsonObject], json: bytes | memoryview, size: int, made: Any = None) -> Shared:
+    shared = Shared(items)
+    shared.json, shared.size, shared.made = json, size, made
+    return shared
+
+
+class _Entry(NamedTuple):
+    messages: Shared
+    cache_salt: str | None
+
+
+# Finding where the messages end takes a pass of its own, which is made only once a conversation has come back.
+_SEEN_ONCE = _Entry(_shared([], b"", 0), None)
+
+
+class Lead(NamedTuple):
+    """What a glance at a body finds. It is checked in full before anything is shared."""
+
+    start: int
+    """Where its messages begin."""
+    key: Hashable | None
+    """By which its next turn will look for it."""
+    earlier_key: Hashable | None = None
+    earlier: _Entry | None = None
+    known: int = 0
+    """How many of its bytes are likely to be known."""
+
+
+class _Decoders(NamedTuple):
+    with_raw_tools: Callable[[bytes], Any]
+    with_both_raw: Callable[[bytes], Any]
+    messages: Callable[[Any], Any]
+    tools: Callable[[Any], Any]
+    max_messages: float
+
+
+@cache
+def _decoders(kind: type[msgspec.Struct]) -> _Decoders:
+    def leaving_raw(*names: str) -> Callable[[bytes], Any]:
+        fields = [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in names]
+        variant = msgspec.defstruct(kind.__name__, fields, bases=(kind,), kw_only=True)
+        return msgspec.json.Decoder(variant, strict=False).decode
+
+    types = {field.name: field.type for field in msgspec.structs.fields(ChatRequest)}
+    messages, tools = (msgspec.json.Decoder(types[name]).decode for name in ("messages", "tools"))
+    most = getattr(msgspec.inspect.type_info(types["messages"]), "max_length", None) or float("inf")
+    return _Decoders(leaving_raw("tools"), leaving_raw("tools", "messages"), messages, tools, most)
+
+
+class Histories:
+    """Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._messages: BoundedCache[Hashable, _Entry] = BoundedCache(MESSAGES_CACHE_BYTES)
+        self._tools: BoundedCache[Hashable, Shared] = BoundedCache(TOOLS_CACHE_BYTES)
+
+    def find(self, body: bytes) -> Lead | None:
+        """A conversation is known by what stands before its latest reply, which is its next turn's last but one."""
+        if len(body) < _WORTH_SHARING or (opening := _MESSAGES.search(body, 0, _SEARCHED_BYTES)) is None:
+            return None
+        start, end = opening.end(), len(body)
+        first, own_key = max(start, end - _SEARCHED_BYTES), None
+        for _ in range(_REPLIES_TRIED):
+            if (end := body.rfind(_REPLY, first, end)) < 0:
+                break
+            if body.endswith(_BEFORE_REPLY, 0, end):
+                key = end - start, hash(body[max(start, end - _KEY_BYTES) : end])
+                own_key = own_key or key
+                if earlier := self._messages.get(key):
+                    return Lead(start, own_key, key, earlier, len(earlier.messages.json))
+        return Lead(start, own_key)
+
+    def parse(self, body: bytes, kind: type[R], lead: Lead | None) -> R:
+        """What `parse_request` gives. `lead` is from `find`."""
+        if lead is None or (kind is not ChatRequest and kind is not TokenizeRequest):
+            return parse_request(body, kind)
+        check_size(body)
+        decoders = _decoders(kind)
+        try:
+            request = self._continued(body, lead, lead.earlier, decoders) if lead.earlier else None
+            if request is None:
+                request = decoders.with_raw_tools(body)
+                if lead.key:
+                    self._messages.put(lead.key, _SEEN_ONCE, _MARK_BYTES)
+            request.tools = self._shared_tools(request, decoders)
+        except (ValueError, RecursionError):
+            return parse_request(body, kind)  # which names the fault, or takes off a byte order mark
+        parsed: R = request
+        return parsed
+
+    def _continued(self, body: bytes, lead: Lead, entry: _Entry, decoders: _Decoders) -> Any:
+        earlier, start = entry.messages, lead.start
+        stand_in = _STAND_IN if earlier else _STAND_IN + b","
+        try:
+            request = decoders.with_both_raw(b"".join((body[:start], stand_in, body[start + len(earlier.json) :])))
+        except msgspec.DecodeError:
+            return None
+        # The salt first, so that the time taken tells nothing of another's messages.
+        if (earlier and request.cache_salt != entry.cache_salt) or not body.startswith(earlier.json, start):
+            return None
+        sent = bytes(request.messages)
+        if not sent.startswith(stand_in, 1):
+            return None
+        new = decoders.messages(sent)[1:]
+        if len(earlier) + len(new) > decoders.max_messages:
+            return None
+        end = start + len(earlier.json) + len(sent[1 + len(stand_in) : -1].rstrip())
+        size = earlier.size + _deep_size(new)
+        request.messages = messages = _shared(earlier + new, memoryview(body)[start:end], size, earlier.made)
+        self._messages.take(lead.earlier_key)
+        self._messages.put(lead.key, _Entry(messages, request.cache_salt), len(body) + _COPIES * size)
+        return request
+
+    def _shared_tools(self, request: Any, decoders: _Decoders) -> Shared | None:
+        json = bytes(request.tools)
+        if json == b"null":
+            return None
+        key = request.cache_salt, request.model, json
+        if (tools := self._tools.get(key)) is None:
+            tools = _shared(decoders.tools(json), json, _BYTES_PER_TOOLS_BYTE * len(json))
+            self._tools.put(key, tools, _MARK_BYTES + tools.size + getsizeof(key[0]) + getsizeof(key[1]))
+        return tools
+
+
+def _deep_size(values: list[Any]) -> int:
+    size = 0
+    while values:
+        size += sum(map(getsizeof, values))
+        inner: list[Any] = []
+        for value in values:
+            if type(value) is dict:
+                inner += value
+                inner += value.values()
+            elif type(value) is list:
+                inner += value
+        values = inner
+    return size

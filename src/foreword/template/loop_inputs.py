@@ -1,0 +1,77 @@
+"""Finds the variables that a loop's rounds depend on, for `resuming.py`."""
+
+from collections.abc import Set
+from typing import NamedTuple
+
+from jinja2 import nodes
+from jinja2.idtracking import Symbols
+
+from foreword.template.expressions import names_in
+from foreword.template.source import TemplateSource
+
+_READS_THE_LENGTH = frozenset(["length", "revindex", "revindex0"])
+
+
+class LoopInputs(NamedTuple):
+    """Each is a Python expression."""
+
+    whole: list[str]
+    indexed: list[str]
+    """Variables that occur only as `name[key]`."""
+    lookups: set[int]
+    """The ids of those nodes."""
+
+
+def is_repeatable(source: TemplateSource) -> bool:
+    """False if equal values may give different text: by chance, or by a test of identity."""
+    return not {"random", "sameas"} & source.literals and not any(
+        (isinstance(node, nodes.Filter) and node.name == "random")
+        or (isinstance(node, nodes.Test) and node.name == "sameas" and not _is_singleton(node.args))
+        for node in source.nodes
+    )
+
+
+def _is_singleton(arguments: list[nodes.Expr]) -> bool:
+    return len(arguments) == 1 and isinstance(it := arguments[0], nodes.Const) and it.value in (None, True, False)
+
+
+def loop_inputs(
+    loop: nodes.For, fields: Set[str], scope: Symbols, root: Symbols, macros: dict[str, nodes.Macro]
+) -> LoopInputs | None:
+    """`macros` are those whose name is bound to nothing else. None if the loop's rounds depend on its length."""
+    if loop.else_ or loop.test or not fields.isdisjoint(_READS_THE_LENGTH):
+        return None
+    lookups = {
+        id(node.node): node
+        for statement in loop.body
+        for node in statement.find_all(nodes.Getitem)
+        if isinstance(node.node, nodes.Name) and not isinstance(node.arg, nodes.Slice) and not _is_key(node.arg)
+    }
+    whole: dict[str, None] = {}
+    indexed: dict[str, list[int]] = {}
+    own = {"loop", *(name.name for name in names_in([loop.target]))}
+    pending: list[tuple[list[nodes.Node], Symbols, Set[str]]] = [(loop.body, scope, own)]
+    while pending:
+        body, symbols, shadowed = pending.pop()
+        assigned = [it for statement in body for it in statement.find_all(nodes.NSRef)]
+        uses: list[nodes.Name | nodes.NSRef] = [*names_in(body), *assigned]
+        for node in uses:
+            if node.name in shadowed:
+                continue
+            variable = symbols.find_ref(node.name)
+            code = variable or f"variables.get({node.name!r}, missing)"
+            if variable and node.name in macros and variable == root.find_ref(node.name):
+                # It is made anew by each render, so what it reads stands for it.
+                if (code := f"type({variable})") not in whole:
+                    macro = macros[node.name]
+                    pending.append(([*macro.defaults, *macro.body], root, {it.name for it in macro.args}))
+            elif variable and id(node) in lookups:
+                indexed.setdefault(variable, []).append(id(lookups[id(node)]))
+                continue
+            whole[code] = None
+    indexed = {variable: places for variable, places in indexed.items() if variable not in whole}
+    return LoopInputs([*whole], [*indexed], {place for places in indexed.values() for place in places})
+
+
+def _is_key(node: nodes.Expr) -> bool:
+    return isinstance(node, nodes.Const) and isinstance(node.value, str)
