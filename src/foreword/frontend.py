@@ -319,6 +319,7 @@ class Frontend:
         except (RecursionError, msgspec.EncodeError):
             raise RequestError("it is nested too deeply.", "messages") from None
         prompt = Prompt(encoded.text, encoded.ids, request, (partial(renderer.notes, rendering),), encoded)
+        prompt.rendering = rendering
         prompt.find_origins = partial(ChatOrigins, self._origins, renderer, rendering, messages)
         if media := rendering.conversation.media:
             reencode = partial(renderer.encode_surrounded, rendering)

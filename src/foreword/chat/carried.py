@@ -44,4 +44,4 @@ class CarriedTools:
         earlier = tools.made if tools.made and tools.made.traits is traits else None
         self.traits = traits
         self.fitted: list[JsonObject] = earlier.fitted if earlier else fit_tools(list(tools), traits)
-        self.loops: LoopMemory = LoopMemory(earlier.loops if earlier else None, tools.size // 4)
+        self.loops: LoopMemory = LoopMemory(earlier.loops if earlier else None, tools.size)

@@ -46,6 +46,7 @@ class ChatOptions:
 class Rendering(msgspec.Struct, gc=False):
     """A rendered chat, not yet encoded."""
 
+    renderer: "Renderer"
     text: str
     tally: int
     request: ChatFields
@@ -145,7 +146,15 @@ class Renderer:
         if known_tools and type(tools) is Shared:
             tools.made = known_tools  # only now, as other threads read it
         return Rendering(
-            text, tally, request, conversation, settings, variables, notes, carried.surroundings if carried else None
+            self,
+            text,
+            tally,
+            request,
+            conversation,
+            settings,
+            variables,
+            notes,
+            carried.surroundings if carried else None,
         )
 
     def encode(self, rendering: Rendering) -> Encoded:
@@ -161,6 +170,25 @@ class Renderer:
             return encoded
         ids = self._tokenizer.encode_guarded(encoded.text, self.controls, genuine)
         return Encoded(encoded.text, ids, self.controls.weigh_ids(ids))
+
+    def for_other_texts(self, rendering: Rendering) -> Callable[[list[JsonObject]], list[int] | None] | None:
+        """What gives the ids of the same request with other texts, for messages that hold a role and a text alone.
+
+        None if those could change what is converted or lost. It gives None itself where the guard has work to do.
+        """
+        sent, traits = getattr(rendering.request, "messages", ()), self.prober.traits
+        if rendering.request.continue_final_message or not all(it["role"] in traits.plain_roles for it in sent):
+            return None
+        if not self._options.allow_dropped_content and not self._verdict(rendering).holds_for_shape:
+            return None
+        variables = {**rendering.variables, "messages": None}
+
+        def encode(messages: list[JsonObject]) -> list[int] | None:
+            text, tally = self.template.run({**variables, "messages": messages}, None)
+            ids = self._tokenizer.encode_as_list(text)
+            return ids if self.controls.weigh_list(ids) == tally or self._options.allow_control_tokens else None
+
+        return encode
 
     def encode_surrounded(self, rendering: Rendering, around: dict[str, list[tuple[str, str]]]) -> TokenIds:
         """The ids with the text that a processor puts around each media placeholder."""

@@ -6,7 +6,7 @@ from foreword.cache import BoundedCache
 from foreword.protocol.requests import JsonObject
 from foreword.tokenizer import Encoded, ResumingEncoder
 
-CACHE_BYTES = 64 << 20
+CACHE_BYTES = 192 << 20
 _WORTH_KEEPING = 4096  # characters; shorter prompts are encoded faster than they are found
 
 

@@ -10,6 +10,7 @@ from foreword.formats.tools import tool_choice
 from foreword.inputs.embeds import embeds_as_base64
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import sampling_params
+from foreword.protocol.histories import count_calls
 from foreword.protocol.requests import ChatRequest, CompletionRequest, JsonObject, PromptRequest
 from foreword.protocol.responses import GenerateRequest, ParseContext
 
@@ -90,7 +91,7 @@ def _parse_context(request: ChatRequest) -> ParseContext:
         request.parallel_tool_calls is not False,
         request.include_reasoning is not False,
         kwargs,
-        sum([len(calls) for message in request.messages if (calls := message.get("tool_calls"))]),
+        count_calls(request.messages),
     )
 
 

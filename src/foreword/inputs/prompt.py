@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
+from foreword.chat.renderer import Rendering
 from foreword.constraints.constraint import Constraint
 from foreword.errors import RequestError
 from foreword.media import MediaItem
@@ -70,6 +71,7 @@ class Prompt:
     request: PromptRequest = field(repr=False)
     note_sources: tuple[Callable[[], Iterable[str]], ...] = field(default=(), repr=False)
     encoded: Encoded | None = field(default=None, repr=False)
+    rendering: Rendering | None = field(default=None, repr=False, kw_only=True)
     media: tuple[MediaItem, ...] = ()
     embeds: NDArray[Any] | None = field(default=None, repr=False)
     encoder: "Prompt | None" = None

@@ -50,16 +50,22 @@ def sampling_params(
         if isinstance(request.stop, str):
             params["stop"] = [request.stop]
     params["output_kind"] = _DELTAS if request.stream else _FINAL_ONLY
-    limit: Any = requested_output(request)[0]
-    if limit is None:
-        limit = _COMPLETION_MAX_TOKENS if isinstance(request, CompletionRequest) else params.get("max_tokens", room)
-    params["max_tokens"] = limit = limit if room is None else min(limit, room)
-    if request.min_tokens and limit is not None and request.min_tokens > limit:
-        raise RequestError(f"it is above the {limit} tokens that the reply may have. Lower it.", "min_tokens")
+    params["max_tokens"] = output_limit(request, defaults, room)
     _add_logprobs(params, request)
     if request.vllm_xargs:
         params["extra_args"] = request.vllm_xargs
     return params
+
+
+def output_limit(request: PromptRequest, defaults: Mapping[str, Any], room: int | None) -> int | None:
+    limit = requested_output(request)[0]
+    if limit is None:
+        limit = _COMPLETION_MAX_TOKENS if isinstance(request, CompletionRequest) else defaults.get("max_tokens")
+    if room is not None and (limit is None or room < limit):
+        limit = room
+    if request.min_tokens and limit is not None and request.min_tokens > limit:
+        raise RequestError(f"it is above the {limit} tokens that the reply may have. Lower it.", "min_tokens")
+    return limit
 
 
 def _add_logprobs(params: JsonObject, request: PromptRequest) -> None:

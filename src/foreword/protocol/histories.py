@@ -7,6 +7,7 @@ parsed, and the two requests then share the same objects. Only an edge that hand
 import re
 import secrets
 from collections.abc import Callable, Hashable
+from copy import copy
 from functools import cache
 from sys import getsizeof
 from typing import Any, NamedTuple, TypeVar
@@ -21,13 +22,13 @@ R = TypeVar("R", bound=msgspec.Struct)
 
 MESSAGES_CACHE_BYTES = 192 << 20
 TOOLS_CACHE_BYTES = 64 << 20
-_WORTH_SHARING = 2048  # bytes of a body
+_WORTH_SHARING = 4096  # bytes of a body
 _SEARCHED_BYTES = 128 << 10  # at each end of a body
 _REPLIES_TRIED = 4  # a load balancer may have sent the turns in between to others
 _KEY_BYTES = 256
 _MARK_BYTES = 300
 _COPIES = 3  # parsed messages are also kept as the template needs them, and rendered
-_BYTES_PER_TOOLS_BYTE = 32  # the most that parsed JSON takes; measuring it would cost more than parsing
+_BYTES_PER_JSON_BYTE = 32  # the most that parsed JSON takes
 _MESSAGES = re.compile(rb'"messages"\s{0,9}:\s{0,9}\[')
 _REPLY, _BEFORE_REPLY = b'"assistant"', (b'"role":', b'"role": ')
 # It stands for the known bytes. No client can spell it, so where it turns up proves where those were.
@@ -37,11 +38,14 @@ _STAND_IN = b'{"%b":0}' % secrets.token_hex(8).encode()
 class Shared(list[JsonObject]):
     """Messages or tools whose items other requests hold too, and which therefore nothing changes."""
 
-    __slots__ = ("json", "made", "size")
+    __slots__ = ("calls", "has_parts", "json", "made", "size")
 
     json: bytes | memoryview
     """Of messages, without the brackets."""
     size: int
+    calls: int
+    has_parts: bool
+    """With `calls`, what others would learn by a walk over all the messages."""
     made: Any
     """What a later stage made of these items, or of the first of them in an earlier request."""
 
@@ -49,16 +53,21 @@ class Shared(list[JsonObject]):
 def _shared(items: list[JsonObject], json: bytes | memoryview, size: int, made: Any = None) -> Shared:
     shared = Shared(items)
     shared.json, shared.size, shared.made = json, size, made
+    shared.calls, shared.has_parts = 0, False
     return shared
 
 
 class _Entry(NamedTuple):
     messages: Shared
-    cache_salt: str | None
+    request: Any = None
+    """Never handed out itself."""
+    before: bytes = b""
+    after: bytes | memoryview = b""
+    """With `before`, the rest of the body."""
 
 
 # Finding where the messages end takes a pass of its own, which is made only once a conversation has come back.
-_SEEN_ONCE = _Entry(_shared([], b"", 0), None)
+_SEEN_ONCE = _Entry(_shared([], b"", 0))
 
 
 class Lead(NamedTuple):
@@ -125,39 +134,58 @@ class Histories:
         check_size(body)
         decoders = _decoders(kind)
         try:
-            request = self._continued(body, lead, lead.earlier, decoders) if lead.earlier else None
+            request = self._continued(body, kind, lead, lead.earlier) if lead.earlier else None
             if request is None:
                 request = decoders.with_raw_tools(body)
+                request.tools = self._shared_tools(request, decoders)
                 if lead.key:
                     self._messages.put(lead.key, _SEEN_ONCE, _MARK_BYTES)
-            request.tools = self._shared_tools(request, decoders)
         except (ValueError, RecursionError):
             return parse_request(body, kind)  # which names the fault, or takes off a byte order mark
         parsed: R = request
         return parsed
 
-    def _continued(self, body: bytes, lead: Lead, entry: _Entry, decoders: _Decoders) -> Any:
-        earlier, start = entry.messages, lead.start
-        stand_in = _STAND_IN if earlier else _STAND_IN + b","
+    def _continued(self, body: bytes, kind: type[msgspec.Struct], lead: Lead, entry: _Entry) -> Any:
+        earlier, start, decoders = entry.messages, lead.start, _decoders(kind)
+        known_end = start + len(earlier.json)
+        before = body[:start]
+        request: Any
         try:
-            request = decoders.with_both_raw(b"".join((body[:start], stand_in, body[start + len(earlier.json) :])))
+            if kind in type(entry.request).__bases__ and before == entry.before and body.endswith(entry.after, known_end):
+                request, added = copy(entry.request), body[known_end : len(body) - len(entry.after)]
+            elif found := self._spliced(before, body[known_end:], decoders, is_first=not earlier):
+                request, added = found
+            else:
+                return None
+            # The salt first, so that the time taken tells nothing of another's messages.
+            if earlier and (request.cache_salt != entry.request.cache_salt or not body.startswith(earlier.json, start)):
+                return None
+            new = decoders.messages(b"[{}%b]" % added)[1:] if earlier else decoders.messages(b"[%b]" % added)
         except msgspec.DecodeError:
             return None
-        # The salt first, so that the time taken tells nothing of another's messages.
-        if (earlier and request.cache_salt != entry.cache_salt) or not body.startswith(earlier.json, start):
+        if len(earlier) + len(new) > decoders.max_messages:
             return None
+        end, whole = known_end + len(added.rstrip()), memoryview(body)
+        request.messages = messages = _shared(earlier, whole[start:end], earlier.size + _deep_size(new), earlier.made)
+        messages += new
+        messages.calls = earlier.calls + count_calls(new)
+        messages.has_parts = earlier.has_parts or list in [type(message.get("content")) for message in new]
+        tools_size, tools_json = (request.tools.size, request.tools.json) if request.tools else (0, b"")
+        other_bytes = len(body) - len(messages.json) - len(tools_json)
+        size = len(body) + _COPIES * messages.size + tools_size + _BYTES_PER_JSON_BYTE * other_bytes
+        self._messages.take(lead.earlier_key)
+        self._messages.put(lead.key, _Entry(messages, copy(request), before, whole[end:]), size)
+        return request
+
+    def _spliced(self, before: bytes, rest: bytes, decoders: _Decoders, *, is_first: bool) -> tuple[Any, bytes] | None:
+        """The request without its messages, and the bytes of those that begin `rest`."""
+        stand_in = _STAND_IN + b"," if is_first else _STAND_IN
+        request = decoders.with_both_raw(b"".join((before, stand_in, rest)))
         sent = bytes(request.messages)
         if not sent.startswith(stand_in, 1):
             return None
-        new = decoders.messages(sent)[1:]
-        if len(earlier) + len(new) > decoders.max_messages:
-            return None
-        end = start + len(earlier.json) + len(sent[1 + len(stand_in) : -1].rstrip())
-        size = earlier.size + _deep_size(new)
-        request.messages = messages = _shared(earlier + new, memoryview(body)[start:end], size, earlier.made)
-        self._messages.take(lead.earlier_key)
-        self._messages.put(lead.key, _Entry(messages, request.cache_salt), len(body) + _COPIES * size)
-        return request
+        request.tools = self._shared_tools(request, decoders)
+        return request, sent[1 + len(stand_in) : -1]
 
     def _shared_tools(self, request: Any, decoders: _Decoders) -> Shared | None:
         json = bytes(request.tools)
@@ -165,9 +193,16 @@ class Histories:
             return None
         key = request.cache_salt, request.model, json
         if (tools := self._tools.get(key)) is None:
-            tools = _shared(decoders.tools(json), json, _BYTES_PER_TOOLS_BYTE * len(json))
-            self._tools.put(key, tools, _MARK_BYTES + tools.size + getsizeof(key[0]) + getsizeof(key[1]))
+            parsed = decoders.tools(json)
+            tools = _shared(parsed, json, _deep_size(parsed))
+            self._tools.put(key, tools, sum(map(getsizeof, key)) + _COPIES * tools.size)
         return tools
+
+
+def count_calls(messages: list[JsonObject]) -> int:
+    if type(messages) is Shared:
+        return messages.calls
+    return sum([len(calls) for message in messages if isinstance(calls := message.get("tool_calls"), (list, tuple))])
 
 
 def _deep_size(values: list[Any]) -> int:

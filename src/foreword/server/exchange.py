@@ -29,6 +29,13 @@ class Exchange(msgspec.Struct, gc=False):
     query: bytes
     headers: dict[bytes, bytes]
     is_on_loopback: bool
+    is_admitted: bool = False
+    """Whether it has passed `Service.screen`, and its body is wanted."""
+    is_answered: bool = False
+    """Whether it was answered before its body had come."""
+    is_last: bool = False
+    """Whether the connection closes after it."""
+    takes_chunks: bool = True
     arrived: float = msgspec.field(default_factory=perf_counter)
     id: str | None = None
     """From the header, else from the body, else new."""

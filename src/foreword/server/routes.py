@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Raw
 
 from foreword.frontend import Frontend
+from foreword.inputs.prompt import Prompt
 from foreword.protocol.histories import Shared
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, JsonObject, TokenizeRequest
@@ -26,12 +27,17 @@ class Post:
     """Whether even a small request goes to a thread."""
 
 
-def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
+def render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[Prompt, GenerateRequest]:
     prompt = front.chat(request, tensors=False)
     result = front.generate_request(prompt, f"chatcmpl-{request_id}")
     result.token_ids = prompt.ids_for_json()  # type: ignore[assignment]
     if type(request.tools) is Shared and result.parse_context:
         result.parse_context.tools = Raw(request.tools.json)  # type: ignore[assignment]
+    return prompt, result
+
+
+def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
+    prompt, result = render_chat(front, request, request_id)
     return result, len(prompt.token_ids)
 
 
@@ -52,10 +58,11 @@ def _tokenize(front: Frontend, request: TokenizeRequest, _: str) -> tuple[Tokeni
     return result, result.count
 
 
+RENDER_CHAT = Post("Render a chat request", ChatRequest, GenerateRequest, "render", _render_chat)
 POSTS = {
     "/v1/chat/completions": Post("Answer a chat request, whole or as a stream", ChatRequest, JsonObject, "chat"),
     "/v1/completions": Post("Complete a prompt, whole or as a stream", CompletionRequest, JsonObject, "generate"),
-    "/v1/chat/completions/render": Post("Render a chat request", ChatRequest, GenerateRequest, "render", _render_chat),
+    "/v1/chat/completions/render": RENDER_CHAT,
     "/v1/completions/render": Post(
         "Render a completion request", CompletionRequest, list[GenerateRequest], "render", _render_completion
     ),

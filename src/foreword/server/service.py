@@ -14,9 +14,9 @@ from foreword.errors import RequestError
 from foreword.frontend import Frontend
 from foreword.inputs.generate import new_request_id
 from foreword.media import has_media
-from foreword.protocol.histories import Histories, Lead
+from foreword.protocol.histories import Histories, Lead, Shared
 from foreword.protocol.responses import to_json
-from foreword.server import openapi
+from foreword.server import openapi, routines
 from foreword.server.access import Access
 from foreword.server.assets import ASSETS, asset
 from foreword.server.capacity import MAX_REQUESTS, Capacity
@@ -24,7 +24,8 @@ from foreword.server.completions import deliver, send_error
 from foreword.server.exchange import JSON, Channel, Exchange, Response
 from foreword.server.failures import CLIENT_LEFT, error_response, log_failure
 from foreword.server.models import Models, ServedModel
-from foreword.server.routes import PLAIN, POSTS, Post
+from foreword.server.routes import PLAIN, POSTS, RENDER_CHAT, Post, render_chat
+from foreword.server.routines import PlainChat, Routines
 from foreword.telemetry import Telemetry
 from foreword.telemetry.lines import emit, logger
 from foreword.telemetry.metrics import CONTENT_TYPE
@@ -58,6 +59,8 @@ class Service:
         self._max_body_bytes = max_body_bytes
         self._histories = Histories()
         self._inline_bytes = _INLINE_BYTES_FAST if self.models.are_fast else _INLINE_BYTES_SLOW
+        self._routines = Routines()
+        self._routine_bytes = min(self._inline_bytes, routines.MAX_BODY_BYTES)
         self._threads = ThreadPoolExecutor(_THREADS, "foreword")
 
     def screen(self, exchange: Exchange) -> Response | None:
@@ -68,6 +71,7 @@ class Service:
             response = self._access.check(exchange)
             if response is None and exchange.method == "POST" and exchange.path in POSTS:
                 self.check_body_size(int(exchange.headers.get(b"content-length", 0)))
+                exchange.is_admitted = True
                 return None
             response = response or self._plain(exchange)
         except Exception as error:
@@ -84,7 +88,12 @@ class Service:
         route = POSTS[exchange.path]
         size = len(body)
         try:
-            self.check_body_size(size)
+            if size > self._max_body_bytes:
+                self.check_body_size(size)
+            if route is RENDER_CHAT and size <= self._routine_bytes and (plain := self._routines.read(body)):
+                response = Response(200, self._routines.render(*plain, exchange) or self._learn(*plain, exchange))
+                self._count(exchange, 200, route)
+                return response
             work: Any = body
             lead = self._histories.find(body)
             cost = size if lead is None else size - lead.known + lead.known // _KNOWN_BYTES_PER_NEW
@@ -119,13 +128,25 @@ class Service:
     def _work(self, route: Post, request: Any, exchange: Exchange, lead: Lead | None = None) -> Response | Generation:
         if type(request) is bytes:
             request = self._histories.parse(request, route.request, lead)
-        exchange.id = request_id = exchange.id or getattr(request, "request_id", None) or new_request_id()
-        name, front = self.models.find(request.model)
-        request.model = exchange.model = name
+        request_id, name, front = self._identify(request, exchange)
         if route.handle is None:
             return self.models.gateway(name).prepare(request, exchange.scope(), exchange.arrived)
         response, exchange.tokens = route.handle(front, request, request_id)
         return Response(200, to_json(response))
+
+    def _learn(self, request: PlainChat, key: bytes, exchange: Exchange) -> bytes:
+        request_id, _, front = self._identify(request, exchange)
+        prompt, response = render_chat(front, request, request_id)
+        self._routines.learn(key, front, prompt, response)
+        exchange.tokens = len(prompt.token_ids)
+        return to_json(response)
+
+    def _identify(self, request: Any, exchange: Exchange) -> tuple[str, str, Frontend]:
+        """The request's id, and its model with the name."""
+        exchange.id = request_id = exchange.id or getattr(request, "request_id", None) or new_request_id()
+        name, front = self.models.find(request.model)
+        request.model = exchange.model = name
+        return request_id, name, front
 
     def fail(self, exchange: Exchange, error: Exception) -> Response:
         route, response = POSTS.get(exchange.path), error_response(error)
@@ -186,4 +207,7 @@ def _is_slow_for_its_size(request: Any) -> bool:
     """Media may have to be fetched, a template has to be compiled, and each prompt of a batch has its own cost."""
     prompt = getattr(request, "prompt", None)
     is_batch = type(prompt) is list and len(prompt) > 64
-    return is_batch or getattr(request, "chat_template", None) is not None or has_media(request)
+    if is_batch or getattr(request, "chat_template", None) is not None:
+        return True
+    messages = getattr(request, "messages", None)
+    return messages.has_parts and has_media(request) if type(messages) is Shared else has_media(request)

@@ -12,21 +12,27 @@ BASE_CHARACTERS = 4 << 20
 CHARACTERS_PER_REQUEST_CHARACTER = 16
 SMALL = 1 << 16  # values up to this size are not worth a check
 _STEPS_PER_CLOCK_READ = 64
+_UNMEASURED_SECONDS = 0.005
 
 
 class Budget:
-    __slots__ = ("dates_read", "deadline", "held", "limit", "seconds", "steps", "variables")
+    __slots__ = ("began", "dates_read", "deadline", "held", "limit", "seconds", "steps", "variables")
 
     def __init__(self, variables: dict[str, Any], seconds: float) -> None:
         self.variables: dict[str, Any] | None = variables
         self.seconds = seconds
         self.steps = _STEPS_PER_CLOCK_READ
-        self.deadline = 0.0
+        self.began = self.deadline = 0.0
         self.limit = BASE_CHARACTERS
         self.held = self.dates_read = 0
 
     def read_clock(self) -> None:
         self.steps = _STEPS_PER_CLOCK_READ
+        # CPU time takes a system call, which a quick render is spared.
+        wall = time.perf_counter()
+        self.began = self.began or wall
+        if wall - self.began < _UNMEASURED_SECONDS:
+            return
         now = time.thread_time()
         if not self.deadline:
             self.deadline = now + self.seconds

@@ -79,6 +79,11 @@ def terms_of(node: nodes.Expr) -> list[nodes.Expr]:
     return [node, *reversed(terms)]
 
 
+def _makes_namespace(node: nodes.Call) -> bool:
+    is_plain = not (node.args or node.dyn_args or node.dyn_kwargs or any(it.key.startswith("_") for it in node.kwargs))
+    return is_plain and isinstance(node.node, nodes.Name) and node.node.name == "namespace"
+
+
 class ExpressionCompiler:
     def __init__(self, source: TemplateSource, sandbox: Sandbox, weigh: Callable[[str], int]) -> None:
         self.sandbox = sandbox
@@ -239,6 +244,10 @@ class ExpressionCompiler:
             kind = "str" if name in _TEXT_METHODS else "dict"
             owner = self.expression(target.node)
             function = self._by_type(owner, kind, lambda it: f"{it}.{name}", lambda it: f"method({it}, {name!r})")
+        elif not caller and _makes_namespace(node):
+            items = ", ".join(f"{keyword.key!r}: {self.expression(keyword.value)}" for keyword in node.kwargs)
+            maker = self.expression(target)
+            return f"(namespace_of if {maker} is global_namespace else with_keywords({maker}))({{{items}}})"
         elif not caller and (arguments := self._macro_arguments(node)) is not None:
             function = self._by_type(self.expression(target), "Macro", "{}._func".format, "callee({})".format)
             return f"{function}({', '.join(arguments)})"

@@ -121,6 +121,14 @@ class Runtime:
             return value
         return partial(self.sandbox.call, self.sandbox.context, value)
 
+    def with_keywords(self, value: Any) -> Callable[[dict[str, Any]], Any]:
+        return lambda keywords: self.callee(value)(**keywords)
+
+    def namespace_of(self, attributes: dict[str, Any]) -> Namespace:
+        namespace = Namespace()
+        namespace.__dict__ = attributes
+        return namespace
+
     def method(self, value: Any, name: str) -> Callable[..., Any]:
         return self.callee(self.sandbox.getattr(value, name))
 

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +66,10 @@ class ControlTokens:
 
     def weigh_ids(self, ids: NDArray[np.uint32]) -> int:
         inside = ids >= self._first if self._are_last else ids - self._first <= self._extent
-        return sum(map(self._weights.get, ids[inside].tolist(), repeat(0)))
+        return self.weigh_list(ids[inside].tolist())
+
+    def weigh_list(self, ids: list[int]) -> int:
+        return sum(filter(None, map(self._weights.get, ids)))
 
 
 def surround(

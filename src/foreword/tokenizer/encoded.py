@@ -54,24 +54,24 @@ class ResumingEncoder:
         if earlier is None or (shared := self._shared(text, earlier)) is None:
             ids = self._tokenizer.encode(text)
             return Encoded(text, ids, self._controls.weigh_ids(ids))
-        characters, count = shared
-        tail, replaced = self._tokenizer.encode(text[characters:]), earlier.ids[count:]
-        weight = earlier.weight - self._controls.weigh_ids(replaced) + self._controls.weigh_ids(tail)
+        characters, replaced = shared
+        count, tail = len(earlier.ids) - len(replaced), self._tokenizer.encode(text[characters:])
+        weight = earlier.weight - self._controls.weigh_list(replaced) + self._controls.weigh_ids(tail)
         result = Encoded(text, np.concatenate((earlier.ids[:count], tail)), weight)
         if (json := earlier._json) is not None and count:
-            result._json_head = memoryview(json)[: len(json) - len(_json(replaced)) + 1], count
+            result._json_head = memoryview(json)[: 1 - len(orjson.dumps(replaced))], count
         return result
 
-    def _shared(self, text: str, earlier: Encoded) -> tuple[int, int] | None:
-        """How many characters and ids lie before a late control token that both texts have in the same place."""
-        end, count, tries = len(earlier.text), len(earlier.ids), _JOINTS_TRIED
+    def _shared(self, text: str, earlier: Encoded) -> tuple[int, list[int]] | None:
+        """Where a late control token stands in both texts, and the earlier ids from there on."""
+        end, tries = len(earlier.text), _JOINTS_TRIED
         is_prefix = text.startswith(earlier.text)  # the usual case, which needs no copy
-        for token_id in earlier.ids[: -_SEARCHED_IDS - 1 : -1].tolist():
-            count -= 1
+        last_ids = earlier.ids[-_SEARCHED_IDS:].tolist()
+        for count, token_id in enumerate(reversed(last_ids), 1):
             if token := self._joints.get(token_id):
                 end = earlier.text.rfind(token, 0, end)
                 if end >= 0 and (is_prefix or (text.startswith(token, end) and text.startswith(earlier.text[:end]))):
-                    return end, count
+                    return end, last_ids[-count:]
                 if end < 0 or not (tries := tries - 1):
                     break
         return None

@@ -109,6 +109,16 @@ class Tokenizer:
                 pass  # a byte that the vocabulary lacks, or a run too long for its regex engine
         return _encode_with(self._reference, text)
 
+    def encode_as_list(self, text: str) -> list[int]:
+        """For a short text, where an array costs more than it saves."""
+        if self._fast is not None:
+            try:
+                ids: list[int] = self._fast.encode(text).ids
+                return ids
+            except ValueError:
+                pass
+        return _list_with(self._reference, text)
+
     def flag_special(self, controls: ControlTokens) -> None:
         """Let `encode_guarded` stay on fastokens for these tokens. Call it before the tokenizer is shared."""
         if self._fast is not None:
@@ -196,6 +206,11 @@ def _load_fast(definition: str, spec: _Spec) -> fastokens.Tokenizer | None:
 
 
 def _encode_with(tokenizer: tokenizers.Tokenizer, text: str) -> TokenIds:
+    return np.array(_list_with(tokenizer, text), np.uint32)
+
+
+def _list_with(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
     text.encode()  # a lone surrogate fails here with its own error, not with the library's TypeError
     # Unlike `encode`, the batch call releases the GIL and skips offsets.
-    return np.array(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
