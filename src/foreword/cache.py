@@ -29,6 +29,8 @@ class BoundedCache(Generic[K, V]):
 
     def take(self, key: K) -> V | None:
         """Remove an entry and give its value."""
+        if key not in self._new and key not in self._old:
+            return None
         with self._lock:
             if entry := self._new.pop(key, None):
                 self._used -= entry[1]

@@ -258,8 +258,8 @@ class Frontend:
 
     def cache_stats(self) -> dict[str, tuple[int, int]]:
         """The hits and queries of each cache so far."""
-        turns, segments = self._templates.turns, self.tokenizer.segment_hits_and_queries()
-        return {"turn": (turns.hits, turns.queries), "segment": segments, "media": self._media.cache.hits_and_queries}
+        turns = self._templates.turns
+        return {"turn": (turns.hits, turns.queries), "media": self._media.cache.hits_and_queries}
 
     def reply(self, prompt: Prompt, *, state: str | None = None, hold: int = HOLD) -> Reply:
         """A parser for the model's reply to `prompt`. It resumes from `state`, if given one from `Reply.state`."""

@@ -15,6 +15,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _COMMON_KEYS = frozenset(["role", "content", "tool_calls", "tool_call_id", "name"])
 _ESSENTIAL_KEYS = ("function_call", "audio")
 UNANSWERED = -1
+_NO_CALL = UNANSWERED, ""
 
 
 class Shape(NamedTuple):
@@ -51,6 +52,7 @@ class Conversation:
         "_calls",
         "_place",
         "_traits",
+        "call_count",
         "has_other_parts",
         "is_converted",
         "media",
@@ -67,6 +69,7 @@ class Conversation:
         self._traits = traits
         self._place = place
         self._calls: dict[str | None, tuple[int, str]] = {}  # by id: the position and name of each latest call
+        self.call_count: int = earlier.call_count if earlier else 0
         self.has_other_parts = False
         self.is_converted = False
         """Whether any content changed between a string and parts."""
@@ -86,12 +89,22 @@ class Conversation:
             self.shapes, self.messages = earlier.shapes[:], earlier.messages[:]
         plain, done = traits.plain_roles, len(self.messages)
         for index, message in enumerate(sent[done:] if done else sent, done):
+            # Most messages are a text, or a call's result, and need nothing done.
             role, text = message.get("role"), message.get("content")
-            if len(message) == 2 and type(text) is str and text and type(role) is str and role in plain:
-                self.shapes.append((role, True, None, None, False, None))  # most messages need nothing done
-                self.messages.append(message.copy())
+            is_text = type(text) is str and text and type(role) is str and role in plain
+            if is_text and len(message) == 2:
+                self.shapes.append((role, True, None, None, False, None))
+            elif (
+                is_text
+                and len(message) == 3
+                and role == "tool"
+                and traits.plain_results
+                and type(call_id := message.get("tool_call_id")) is str
+            ):
+                self.shapes.append((role, True, None, self._calls.get(call_id, _NO_CALL)[0], False, None))
             else:
-                self.messages.append(self._message(index, message))
+                message = self._message(index, message)
+            self.messages.append(message)
 
     def _message(self, index: int, message: JsonObject) -> JsonObject:
         traits = self._traits
@@ -179,6 +192,7 @@ class Conversation:
             if self._traits.short_call_ids and fitted["id"] != call.get("id"):
                 self.notes.append(f"messages[{index}].tool_calls[{position}].id: shortened, as the template demands.")
         message["tool_calls"] = calls
+        self.call_count += len(calls)
         return tuple(kinds)
 
     def _link_result(self, index: int, message: JsonObject) -> int | None:
@@ -189,7 +203,7 @@ class Conversation:
             raise RequestError("it must be a string.", f"messages[{index}].tool_call_id")
         if self._traits.short_call_ids:
             message["tool_call_id"] = call_id = short_id(call_id)
-        position, name = self._calls.get(call_id, (UNANSWERED, ""))
+        position, name = self._calls.get(call_id, _NO_CALL)
         if name and self._traits.results_need_name:
             message.setdefault("name", name)
         return position

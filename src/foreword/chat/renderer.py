@@ -55,6 +55,8 @@ class Rendering(msgspec.Struct, gc=False):
     variables: JsonObject
     setting_notes: Sequence[str] = ()
     surroundings: Surroundings | None = None
+    repeated: str = ""
+    """What the template wrote for the tools, if it did so for an earlier request too."""
 
 
 class Renderer:
@@ -143,23 +145,16 @@ class Renderer:
         if request.continue_final_message:
             variables["messages"] = tag_final_message(conversation.messages)
         text, tally = self._text(variables, request, memories)
+        rendering = Rendering(self, text, tally, request, conversation, settings, variables, notes)
+        if carried:
+            rendering.surroundings = carried.surroundings
         if known_tools and type(tools) is Shared:
-            tools.made = known_tools  # only now, as other threads read it
-        return Rendering(
-            self,
-            text,
-            tally,
-            request,
-            conversation,
-            settings,
-            variables,
-            notes,
-            carried.surroundings if carried else None,
-        )
+            tools.made, rendering.repeated = known_tools, known_tools.loops.repeated  # only now: other threads read it
+        return rendering
 
     def encode(self, rendering: Rendering) -> Encoded:
         messages = rendering.variables["messages"]
-        encoded = self._turns.encode(rendering.text, messages, rendering.request.cache_salt)
+        encoded = self._turns.encode(rendering.text, messages, rendering.request.cache_salt, rendering.repeated)
         if encoded.weight == rendering.tally or self._options.allow_control_tokens:
             return encoded
         traced = self.traced(rendering)

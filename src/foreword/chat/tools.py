@@ -63,7 +63,9 @@ def fit_call(call: Any, traits: Traits, message: int, position: int) -> tuple[Js
     sent = function.get("arguments")
     arguments = sent if type(sent) is str and traits.arguments != "object" else _converted(sent, traits)
     if arguments is not sent:
-        call = {**call, "function": {**function, "arguments": arguments}}
+        call = call.copy()
+        call["function"] = function = function.copy()
+        function["arguments"] = arguments
     if traits.calls_need_type and call.get("type") is None:
         call = {**call, "type": "function"}
     if traits.short_call_ids:

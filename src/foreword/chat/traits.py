@@ -56,3 +56,7 @@ class Traits:
         """The roles whose messages need no change if they hold only a text."""
         changed = {"developer", "assistant"} if self.needs_reasoning else {"developer"}
         return frozenset(role for role in self.roles - changed if self.forms.get(role, STRING_ONLY).string)
+
+    @cached_property
+    def plain_results(self) -> bool:
+        return not (self.short_call_ids or self.results_need_name)

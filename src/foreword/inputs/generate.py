@@ -10,7 +10,6 @@ from foreword.formats.tools import tool_choice
 from foreword.inputs.embeds import embeds_as_base64
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import sampling_params
-from foreword.protocol.histories import count_calls
 from foreword.protocol.requests import ChatRequest, CompletionRequest, JsonObject, PromptRequest
 from foreword.protocol.responses import GenerateRequest, ParseContext
 
@@ -57,7 +56,7 @@ def generate_request(
             result.sampling_params["structured_outputs"] = outputs
             result.reasoning_ended = covers_reasoning or None  # true has vLLM apply it from the first token
     if isinstance(request, ChatRequest):
-        result.parse_context = context_of_reply = _parse_context(request)
+        result.parse_context = context_of_reply = _parse_context(request, _count_calls(prompt, request))
         if context_of_reply.tool_choice != "none":
             result.sampling_params["skip_special_tokens"] = False  # calls may be written with them
     return result
@@ -73,7 +72,13 @@ def _add_origins(result: GenerateRequest, prompt: Prompt) -> None:
         result.spans = [span._asdict() for span in prompt.spans]
 
 
-def _parse_context(request: ChatRequest) -> ParseContext:
+def _count_calls(prompt: Prompt, request: ChatRequest) -> int:
+    if prompt.rendering:
+        return prompt.rendering.conversation.call_count
+    return sum([len(calls) for message in request.messages if (calls := message.get("tool_calls"))])
+
+
+def _parse_context(request: ChatRequest, calls: int) -> ParseContext:
     continues = bool(request.continue_final_message)
     kwargs: JsonObject = {
         **(request.chat_template_kwargs or {}),
@@ -91,7 +96,7 @@ def _parse_context(request: ChatRequest) -> ParseContext:
         request.parallel_tool_calls is not False,
         request.include_reasoning is not False,
         kwargs,
-        count_calls(request.messages),
+        calls,
     )
 
 

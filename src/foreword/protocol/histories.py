@@ -24,7 +24,7 @@ MESSAGES_CACHE_BYTES = 192 << 20
 TOOLS_CACHE_BYTES = 64 << 20
 _WORTH_SHARING = 4096  # bytes of a body
 _SEARCHED_BYTES = 128 << 10  # at each end of a body
-_REPLIES_TRIED = 4  # a load balancer may have sent the turns in between to others
+_REPLIES_TRIED = 3  # a load balancer may have sent the turns in between to others
 _KEY_BYTES = 256
 _MARK_BYTES = 300
 _COPIES = 3  # parsed messages are also kept as the template needs them, and rendered
@@ -38,14 +38,13 @@ _STAND_IN = b'{"%b":0}' % secrets.token_hex(8).encode()
 class Shared(list[JsonObject]):
     """Messages or tools whose items other requests hold too, and which therefore nothing changes."""
 
-    __slots__ = ("calls", "has_parts", "json", "made", "size")
+    __slots__ = ("has_parts", "json", "made", "size")
 
     json: bytes | memoryview
     """Of messages, without the brackets."""
     size: int
-    calls: int
     has_parts: bool
-    """With `calls`, what others would learn by a walk over all the messages."""
+    """Whether any message's content is a list."""
     made: Any
     """What a later stage made of these items, or of the first of them in an earlier request."""
 
@@ -53,7 +52,7 @@ class Shared(list[JsonObject]):
 def _shared(items: list[JsonObject], json: bytes | memoryview, size: int, made: Any = None) -> Shared:
     shared = Shared(items)
     shared.json, shared.size, shared.made = json, size, made
-    shared.calls, shared.has_parts = 0, False
+    shared.has_parts = False
     return shared
 
 
@@ -151,7 +150,11 @@ class Histories:
         before = body[:start]
         request: Any
         try:
-            if kind in type(entry.request).__bases__ and before == entry.before and body.endswith(entry.after, known_end):
+            if (
+                kind in type(entry.request).__bases__
+                and before == entry.before
+                and body.endswith(entry.after, known_end)
+            ):
                 request, added = copy(entry.request), body[known_end : len(body) - len(entry.after)]
             elif found := self._spliced(before, body[known_end:], decoders, is_first=not earlier):
                 request, added = found
@@ -168,7 +171,6 @@ class Histories:
         end, whole = known_end + len(added.rstrip()), memoryview(body)
         request.messages = messages = _shared(earlier, whole[start:end], earlier.size + _deep_size(new), earlier.made)
         messages += new
-        messages.calls = earlier.calls + count_calls(new)
         messages.has_parts = earlier.has_parts or list in [type(message.get("content")) for message in new]
         tools_size, tools_json = (request.tools.size, request.tools.json) if request.tools else (0, b"")
         other_bytes = len(body) - len(messages.json) - len(tools_json)
@@ -199,20 +201,14 @@ class Histories:
         return tools
 
 
-def count_calls(messages: list[JsonObject]) -> int:
-    if type(messages) is Shared:
-        return messages.calls
-    return sum([len(calls) for message in messages if isinstance(calls := message.get("tool_calls"), (list, tuple))])
-
-
 def _deep_size(values: list[Any]) -> int:
+    """Without the keys, which are mostly shared, and else no larger than the JSON that is counted too."""
     size = 0
     while values:
         size += sum(map(getsizeof, values))
         inner: list[Any] = []
         for value in values:
             if type(value) is dict:
-                inner += value
                 inner += value.values()
             elif type(value) is list:
                 inner += value

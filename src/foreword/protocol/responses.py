@@ -9,6 +9,9 @@ from msgspec import Struct
 
 from foreword.protocol.requests import JsonObject, StreamOptions
 
+GAP = msgspec.Raw(b"\0")
+"""Marks a place in written JSON, which never holds this byte, for something to be put in later."""
+
 
 class ParseContext(Struct, gc=False):
     """What a parser of the reply needs to know of the chat request."""

@@ -59,9 +59,9 @@ class _AsgiChannel:
         self._send = send
 
     async def respond(self, exchange: Exchange, response: Response) -> None:
-        length = b"content-length", b"%d" % len(response.body)
-        await self._start(exchange, response.status, [*response.headers, length])
-        await self.stream(response.body, is_last=True)
+        body = b"".join((response.body, *response.more))
+        await self._start(exchange, response.status, [*response.headers, (b"content-length", b"%d" % len(body))])
+        await self.stream(body, is_last=True)
 
     async def start_stream(self, exchange: Exchange, headers: Sequence[Header]) -> None:
         await self._start(exchange, 200, headers)

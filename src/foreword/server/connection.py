@@ -209,15 +209,16 @@ class Connection(asyncio.Protocol):
         return head
 
     def _write(self, exchange: Exchange, response: Response) -> None:
-        body = response.body
+        body, more = response.body, response.more
+        size = len(body) + sum(map(len, more)) if more else len(body)
         head = self._head(exchange, response.status, response.headers)
-        head = b"%bcontent-length: %d\r\nx-request-id: %b\r\n\r\n" % (head, len(body), exchange.id_header())
+        head = b"%bcontent-length: %d\r\nx-request-id: %b\r\n\r\n" % (head, size, exchange.id_header())
         if exchange.method == "HEAD":
             self._transport.write(head)
-        elif len(body) < _JOINED_BYTES:
+        elif size < _JOINED_BYTES and not more:
             self._transport.write(head + body)
         else:
-            self._transport.writelines((head, body))
+            self._transport.writelines((head, body, *more))
 
     async def respond(self, exchange: Exchange, response: Response) -> None:
         if not self._transport.is_closing():

@@ -21,6 +21,8 @@ class Response(msgspec.Struct, gc=False):
     status: int
     body: bytes
     headers: Sequence[Header] = JSON
+    more: Sequence[bytes | memoryview] = ()
+    """The rest of the body, in parts too large to be worth joining."""
 
 
 class Exchange(msgspec.Struct, gc=False):

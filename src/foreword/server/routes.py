@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from msgspec import Raw
@@ -11,7 +12,8 @@ from foreword.inputs.prompt import Prompt
 from foreword.protocol.histories import Shared
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, JsonObject, TokenizeRequest
-from foreword.protocol.responses import DetokenizeResponse, GenerateRequest, ModelList, TokenizeResponse
+from foreword.protocol.responses import GAP, DetokenizeResponse, GenerateRequest, ModelList, TokenizeResponse, to_json
+from foreword.server.exchange import JSON, Response
 from foreword.server.explanations import DiffRequest, diff, explain
 
 
@@ -29,16 +31,22 @@ class Post:
 
 def render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[Prompt, GenerateRequest]:
     prompt = front.chat(request, tensors=False)
-    result = front.generate_request(prompt, f"chatcmpl-{request_id}")
-    result.token_ids = prompt.ids_for_json()  # type: ignore[assignment]
-    if type(request.tools) is Shared and result.parse_context:
-        result.parse_context.tools = Raw(request.tools.json)  # type: ignore[assignment]
-    return prompt, result
+    return prompt, front.generate_request(prompt, f"chatcmpl-{request_id}")
 
 
-def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
+def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[Any, int]:
+    """The ids and the tools are mostly there as JSON already, and are sent from where they lie."""
+    result: Any
     prompt, result = render_chat(front, request, request_id)
-    return result, len(prompt.token_ids)
+    if type(ids := prompt.ids_for_json()) is not Raw or prompt.encoder:
+        return result, len(prompt.token_ids)
+    result.token_ids, ready = GAP, [memoryview(ids)]
+    if type(request.tools) is Shared:
+        result.parse_context.tools = GAP
+        ready.append(memoryview(request.tools.json))
+    first, *between = to_json(result).split(bytes(GAP))
+    parts: list[Any] = [*chain(*zip(ready, between, strict=True))]
+    return Response(200, first, JSON, parts), len(prompt.token_ids)
 
 
 def _render_completion(

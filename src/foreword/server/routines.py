@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Raw
+from msgspec import Meta
 
 from foreword.cache import BoundedCache
 from foreword.errors import RequestError
@@ -20,7 +20,7 @@ from foreword.inputs.length import check_context
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import output_limit
 from foreword.protocol.requests import ChatRequest, JsonObject, Text
-from foreword.protocol.responses import GenerateRequest, to_json
+from foreword.protocol.responses import GAP, GenerateRequest, to_json
 from foreword.server.exchange import Exchange
 
 CACHE_BYTES = 16 << 20
@@ -28,7 +28,6 @@ MAX_BODY_BYTES = 16 << 10  # beyond this, reusing the conversation's last turn s
 _MAX_MESSAGES = 64
 _BYTES_PER_KEY_BYTE, _ENTRY_BYTES = 64, 4096  # parsed JSON is larger than its text
 _MARK_BYTES = 200
-_GAP = Raw(b"\0")  # no JSON holds this byte
 _TextMessage = Annotated[dict[Literal["role", "content"], Text], Meta(min_length=2)]
 _role = itemgetter("role")
 
@@ -88,8 +87,8 @@ class Routines:
         if rendering is None or prompt.fit or prompt.constraint or has_origins or not response.model:
             return
         if encode := rendering.renderer.for_other_texts(rendering):
-            params = {**response.sampling_params, "max_tokens": _GAP}
-            gapped = msgspec.structs.replace(response, request_id=_GAP, token_ids=_GAP, sampling_params=params)
-            form = to_json(gapped).replace(b"%", b"%%").replace(b"\0", b"%b")
+            params = {**response.sampling_params, "max_tokens": GAP}
+            gapped = msgspec.structs.replace(response, request_id=GAP, token_ids=GAP, sampling_params=params)
+            form = to_json(gapped).replace(b"%", b"%%").replace(bytes(GAP), b"%b")
             routine = _Routine(response.model, front, encode, form)
             self._known.put(key, routine, _ENTRY_BYTES + _BYTES_PER_KEY_BYTE * len(key))

@@ -132,7 +132,7 @@ class Service:
         if route.handle is None:
             return self.models.gateway(name).prepare(request, exchange.scope(), exchange.arrived)
         response, exchange.tokens = route.handle(front, request, request_id)
-        return Response(200, to_json(response))
+        return response if type(response) is Response else Response(200, to_json(response))
 
     def _learn(self, request: PlainChat, key: bytes, exchange: Exchange) -> bytes:
         request_id, _, front = self._identify(request, exchange)

@@ -39,13 +39,15 @@ class _Frozen(dict[str, Any]):
 class LoopMemory:
     """How far a template's loops had come over one list. Its items must never change."""
 
-    __slots__ = ("earlier", "later", "room")
+    __slots__ = ("earlier", "later", "repeated", "room")
 
     def __init__(self, earlier: "LoopMemory | None", room: int) -> None:
         self.earlier: dict[int, _Progress] = earlier.later if earlier else {}
         self.later: dict[int, _Progress] = {}
         self.room = room
         """The characters that it may still keep."""
+        self.repeated = ""
+        """The longest first piece of text that a loop took over."""
 
 
 Memories = Mapping[int, LoopMemory]
@@ -74,12 +76,17 @@ class Resumed:
         progress = memory.earlier.get(number)
         if progress and self._is_repeatable and _repeats(progress, items, frozen, indexed):
             out += progress.written
+            if progress.written and len(progress.written[0]) > len(memory.repeated):
+                memory.repeated = progress.written[0]
             for position, attributes in progress.assigned:
                 inputs[position].__dict__.update(attributes)
             self.first = len(progress.items) - 1
         else:
             progress, self.first = _Progress(items, frozen, indexed, [], 0, 0, []), 0
         self.last, self.tally = len(items) - 1, progress.tally
+        if self.first == self.last and self.first and progress.size <= memory.room:  # nothing was added
+            memory.later[number], self.last = progress, -1
+            memory.room -= progress.size
         self._begun = items, frozen, indexed, progress, len(out), tally, CURRENT.get().dates_read
 
     def item(self, value: Any, key: Any) -> Any:

@@ -20,6 +20,7 @@ _CONTAINERS = (dict, list)
 # Tool definitions and past calls come again with every turn.
 _KNOWN: BoundedCache[tuple[bytes, int], tuple[str, bool]] = BoundedCache(16 << 20)
 _ENTRY_BYTES = 300
+_WORTH_KEEPING = 256  # bytes
 
 
 def tojson(
@@ -49,12 +50,14 @@ def _quickly(value: Any, indent: int) -> str | None:
         return None
     if type(value) not in _CONTAINERS:
         return data.decode() if type(value) is str else None
-    known = _KNOWN.get((data, indent))
+    is_kept = len(data) > _WORTH_KEEPING
+    known = _KNOWN.get((data, indent)) if is_kept else None
     if known is None:
         digits = data.translate(_DIGITS_TO_ZERO)
         if (digits.find(b"0e") >= 0 or digits.find(b"0.0000") >= 0) and _UNLIKE_FLOAT.search(data):
             return None
-        known = msgspec.json.format(data, indent=indent).decode(), bool(_NOT_FINITE.search(data))
-        _KNOWN.put((data, indent), known, _ENTRY_BYTES + len(data) + sys.getsizeof(known[0]))
+        known = msgspec.json.format(data, indent=indent).decode(), _NOT_FINITE.search(data) is not None
+        if is_kept:
+            _KNOWN.put((data, indent), known, _ENTRY_BYTES + len(data) + sys.getsizeof(known[0]))
     text, may_hide_float = known
     return None if may_hide_float and msgspec.json.decode(data) != value else text

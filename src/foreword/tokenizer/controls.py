@@ -65,8 +65,11 @@ class ControlTokens:
         return sum(self.weight(token) for token in found if token == token.strip() and token not in self._conditional)
 
     def weigh_ids(self, ids: NDArray[np.uint32]) -> int:
-        inside = ids >= self._first if self._are_last else ids - self._first <= self._extent
-        return self.weigh_list(ids[inside].tolist())
+        return self.weigh_list(ids.take(self.places(ids)).tolist())
+
+    def places(self, ids: NDArray[np.uint32]) -> NDArray[np.intp]:
+        """Of all the control ids, and perhaps of some others."""
+        return (ids >= self._first if self._are_last else ids - self._first <= self._extent).nonzero()[0]
 
     def weigh_list(self, ids: list[int]) -> int:
         return sum(filter(None, map(self._weights.get, ids)))

@@ -18,10 +18,10 @@ from foreword.tokenizer.renamed import RenamedTokenizer
 
 TokenIds = NDArray[np.uint32]
 
-SEGMENT_CACHE_BYTES = 64 << 20
 # Unicode's White_Space, which is what `lstrip` and `rstrip` of an added token take. Python's own set is larger.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _EMPTY = '{"model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}}'
+_WORDS = "so a a a b of the end is it".split()
 _NO_NORMALIZER = (None, {"type": "Sequence", "normalizers": []})
 
 
@@ -45,6 +45,7 @@ class _Spec(msgspec.Struct):
     model: _Model
     added_tokens: list[AddedToken] = []
     normalizer: dict[str, Any] | None = None
+    pre_tokenizer: dict[str, Any] | None = None
     decoder: dict[str, Any] | None = None
 
 
@@ -60,6 +61,7 @@ class Tokenizer:
         except msgspec.DecodeError as error:
             raise LoadError(f"tokenizer.json is damaged or incomplete ({error}). Download it again.") from None
         self._definition = definition.encode()
+        self._pre_tokenizer = spec.pre_tokenizer
         self._lock = threading.Lock()
         self._loaded_reference: tokenizers.Tokenizer | None = None
         self._renamed = lru_cache(maxsize=2)(lambda controls: RenamedTokenizer(self._reference, controls))
@@ -178,9 +180,26 @@ class Tokenizer:
         text: str = backend.decode(ids, skip_special_tokens=False)
         return text
 
-    def segment_hits_and_queries(self) -> tuple[int, int]:
-        stats = (self._fast and self._fast.segment_cache_stats()) or {"hits": 0, "misses": 0}
-        return stats["hits"], stats["hits"] + stats["misses"]
+    def can_form(self, token: str) -> bool:
+        """Whether the model may give an added token's id for a text that spells it only once it is normalized."""
+        if not self.normalizes:
+            return False
+        try:
+            ids = (
+                self._fast.encode_ordinary(token).ids
+                if self._fast
+                else [it.id for it in self._reference.model.tokenize(token)]
+            )
+        except Exception:  # `tokenizers` raises nothing narrower
+            return True
+        return self.added[token].id in ids
+
+    @cached_property
+    def splits_words(self) -> bool:
+        """Whether the model sees each word by itself, so that no merge can pass from one to the next."""
+        definition = msgspec.json.decode(_EMPTY) | {"pre_tokenizer": self._pre_tokenizer}
+        splitter = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(definition)).pre_tokenizer
+        return splitter is not None and len(splitter.pre_tokenize_str(" ".join(_WORDS))) == len(_WORDS)
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
@@ -201,7 +220,6 @@ def _load_fast(definition: str, spec: _Spec) -> fastokens.Tokenizer | None:
         return None
     fast.no_truncation()
     fast.no_padding()
-    fast.enable_segment_cache(SEGMENT_CACHE_BYTES)
     return fast
 
 
