@@ -19,7 +19,7 @@ from foreword.inputs.generate import new_request_id
 from foreword.inputs.length import check_context
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import output_limit
-from foreword.protocol.requests import ChatRequest, JsonObject, Text
+from foreword.protocol.requests import ChatRequest, JsonObject
 from foreword.protocol.responses import GAP, GenerateRequest, to_json
 from foreword.server.exchange import Exchange
 
@@ -28,7 +28,7 @@ MAX_BODY_BYTES = 16 << 10  # beyond this, reusing the conversation's last turn s
 _MAX_MESSAGES = 64
 _BYTES_PER_KEY_BYTE, _ENTRY_BYTES = 64, 4096  # parsed JSON is larger than its text
 _MARK_BYTES = 200
-_TextMessage = Annotated[dict[Literal["role", "content"], Text], Meta(min_length=2)]
+_TextMessage = Annotated[dict[Literal["role", "content"], Annotated[str, Meta(min_length=1)]], Meta(min_length=2)]
 _role = itemgetter("role")
 
 

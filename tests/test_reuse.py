@@ -1,0 +1,249 @@
+"""Whatever is remembered between requests, the answer is that of a front end which has seen nothing."""
+
+import json
+import random
+from pydoc_data.topics import topics
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foreword import Frontend
+from foreword.chat import messages as normalizer
+from foreword.chat.precedents import Surroundings
+from foreword.protocol.histories import Histories
+from foreword.protocol.parsing import parse_request
+from foreword.protocol.requests import ChatRequest
+from foreword.protocol.responses import to_json
+from foreword.server import App
+from foreword.template import LoopMemory, Template, TemplateSource, sandbox
+from tests.growing import assert_as_uncached, post
+from tests.models import (
+    KINDS,
+    TOOLS_TEMPLATE,
+    assistant,
+    call,
+    oracle_ids,
+    reference_text,
+    result,
+    system,
+    text_parts,
+    user,
+    write_model,
+)
+
+PROSE = " ".join(topics["specialnames"].split())
+STYLES = [{"separators": (",", ":")}, {}, {"indent": 1}, {"ensure_ascii": False, "sort_keys": True}]
+ODD = ["<|end|>", "＜/s＞", "é\u0301 🦩", '"role": "assistant"', '"messages":[', "<think>", " \n", "%b\0"]
+FIELDS = [
+    {"max_tokens": 9},
+    {"cache_salt": "s"},
+    {"cache_salt": "t"},
+    {"chat_template_kwargs": {"enable_thinking": False}},
+    {"continue_final_message": True},
+    {"truncate_prompt_tokens": 50},
+    {"tool_choice": "required"},
+    {"temperature": 7},
+    {"stop": ["%b"], "min_tokens": 2},
+    {"metadata": {"messages": [{"role": "assistant"}]}},
+]
+
+
+def prose(rng, length):
+    start = rng.randrange(len(PROSE) - length)
+    return PROSE[start : start + length] + (rng.choice(ODD) if rng.random() < 0.06 else "")
+
+
+def tools(seed, count=6):
+    rng = random.Random(seed)
+    described = [{"name": f"f{index}", "description": prose(rng, 900), "parameters": {}} for index in range(count)]
+    return [{"type": "function", "function": it} for it in described]
+
+
+def next_messages(rng, turn):
+    if rng.random() < 0.3:
+        question = prose(rng, 300)
+        return [assistant(prose(rng, 200)), user(text_parts(question, "?") if rng.random() < 0.2 else question)]
+    thought = {"reasoning_content": prose(rng, 50)} if rng.random() < 0.5 else {}
+    arguments = json.dumps({"a": rng.choice([1, 1.0, True, 1e-5, "x"])})
+    return [
+        assistant(None, tool_calls=[call(arguments, id=f"c{turn}")], **thought),
+        result(prose(rng, 600), f"c{turn}"),
+    ]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def served(request, tmp_path_factory):
+    front = Frontend.load(write_model(tmp_path_factory.mktemp("reuse"), request.param), max_model_len=100_000)
+    return App({"m": front}), front
+
+
+@settings(max_examples=12)
+@given(rng=st.integers(0, 2**32).map(random.Random))
+def test_growing_conversations(served, rng):
+    opening, style = system(prose(random.Random(rng.randrange(2)), 3000)), rng.choice(STYLES)
+    request = {"messages": [opening, user(prose(rng, 1500))], "tools": tools(rng.randrange(2))}
+    request = dict(rng.sample([*request.items()], 2))
+    for turn in range(9):
+        messages = request["messages"]
+        match rng.randrange(14):
+            case 0:
+                messages[rng.randrange(len(messages))]["content"] = prose(rng, 40)
+            case 1:
+                request["tools"] = rng.choice([tools(rng.randrange(3)), None, []])
+            case 2:
+                pass  # a retry
+            case _:
+                messages += next_messages(rng, turn)
+        fields = rng.choice(FIELDS) if rng.random() < 0.2 else {}
+        sent = fields | request if rng.random() < 0.5 else request | fields
+        assert_as_uncached(*served, json.dumps(sent, **style).encode())
+
+
+@settings(max_examples=25)
+@given(rng=st.integers(0, 2**32).map(random.Random))
+def test_short_chats_that_differ_in_their_texts(served, rng):
+    roles, fields = (
+        rng.choices(["system", "user", "assistant", "developer", "tool", "x"], k=2),
+        rng.choice([{}, *FIELDS]),
+    )
+    for _ in range(6):
+        texts = [rng.choice([*ODD, ""]) if rng.random() < 0.2 else prose(rng, 60) for _ in roles]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+        assert_as_uncached(*served, json.dumps({"messages": messages, **fields}).encode())
+
+
+def test_a_short_chat_meets_the_length_rules_each_time(load):
+    front = load(max_model_len=60)
+    app = App({"m": front})
+    for fields in ({}, {"max_tokens": 20}, {"min_tokens": 20}):
+        answers = [
+            assert_as_uncached(app, front, to_json({"messages": [user("a" * size)], **fields})) for size in range(1, 70)
+        ]
+        assert {"error" in answer for answer in answers} == {True, False}
+
+
+def test_a_turn_costs_what_is_new_in_it(folder, monkeypatch):
+    front = Frontend.load(folder, max_model_len=100_000)
+    app, rng = App({"m": front}), random.Random(1)
+    messages = [system(PROSE[:5000]), user("go")]
+    encoded, normalized = [], []
+    encode, fit_call = front.tokenizer.encode, normalizer.fit_call
+    monkeypatch.setattr(front.tokenizer, "encode", lambda text: encoded.append(len(text)) or encode(text))
+    monkeypatch.setattr(normalizer, "fit_call", lambda *it: normalized.append(it[2]) or fit_call(*it))
+    for turn in range(8):
+        encoded.clear(), normalized.clear()
+        messages += [
+            assistant("", tool_calls=[call({"a": turn}, id=f"c{turn}")]),
+            result(PROSE[turn : turn + 500], f"c{turn}"),
+        ]
+        _, answer = post(app, to_json({"messages": messages, "tools": tools(3), "seed": rng.randrange(9)}))
+        assert answer["token_ids"] == oracle_ids(reference_text(TOOLS_TEMPLATE, messages, tools=tools(3)))
+    assert (sum(encoded) < 700, normalized) == (True, [len(messages) - 2])
+    for question in ("one", "two", "three"):
+        encoded.clear()
+        post(app, to_json({"messages": [user(question)], "tools": tools(3)}))
+    assert sum(encoded) < 2000 < len(to_json(tools(3)))
+
+
+def test_salts_share_nothing():
+    histories, messages = Histories(), [user(PROSE[:5000])]
+
+    def parse(salt):
+        body = to_json({"messages": messages, "tools": tools(0), "cache_salt": salt})
+        return histories.parse(body, ChatRequest, histories.find(body))
+
+    for _ in range(3):
+        messages += [assistant("a"), user("b")]
+        first = parse("a")
+    same, other = parse("a"), parse("b")
+    assert (same.messages[0] is first.messages[0], same.tools is first.tools) == (True, True)
+    assert (other.messages[0] is first.messages[0], other.tools is first.tools) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        '{"messages":[%s],"messages":[{"role":"user","content":"other"}]}',
+        '{"x":{"messages":[%s]},"messages":[{"role":"user","content":"other"}]}',
+        '{"messages":[%s],"documents":[{"a":"b"}]}',
+        '{"messages":[%s,{"role":"user","content":"more"}]}',
+        '\ufeff{"messages":[%s]}',
+    ],
+)
+def test_known_bytes_count_only_where_they_are_the_messages(form):
+    histories, messages = Histories(), [user(PROSE[:5000])]
+    for body_form in ['{"messages":[%s]}'] * 3 + [form] * 3:
+        messages += [assistant("a"), user("b")]
+        body = (body_form % to_json(messages).decode()[1:-1]).encode()
+        assert to_json(histories.parse(body, ChatRequest, histories.find(body))) == to_json(
+            parse_request(body, ChatRequest)
+        )
+
+
+@given(
+    st.lists(st.sampled_from([("user", 1), ("user", 2), ("system", 1), ("tool", 1)]), min_size=1, max_size=9), st.data()
+)
+def test_surroundings_are_the_same_however_they_grew(shapes, data):
+    grown = None
+    for end in [*sorted(data.draw(st.lists(st.integers(1, len(shapes))))), len(shapes)]:
+        grown = Surroundings(shapes[:end], grown)
+    codes = [0, *map(hash, shapes), 0]
+    asked = [any(role == "user" for role, _ in shapes[index:]) for index in range(len(shapes))]
+    assert grown.places == set(zip(codes, codes[1:], codes[2:], asked, strict=False))
+    assert (grown.frame(()), grown.user_turns) == (Surroundings(shapes).frame(()), Surroundings(shapes).user_turns)
+
+
+NS = "{% set ns = namespace(n=0, seen=[], it=none) %}"
+LOOPS = {
+    "{{ m.content }}{{ loop.index }}{{ loop.last }}{{ loop.nextitem }}{{ loop.previtem }}": True,
+    "{% set ns.n = ns.n + m.content | length %}{{ ns.n }}": True,
+    "{% set alias = ns %}{% set alias.seen = alias.seen + [m.content] %}": True,
+    "{{ show(m) }}": True,
+    "{{ messages[loop.index0 + 1] }}{% if loop.index0 %}{{ messages[loop.index0 - 1] }}{% endif %}": True,
+    "{% if loop.index0 is odd %}{% continue %}{% endif %}{{ m.content }}": True,
+    "{{ messages[loop.index0 + 2] }}": False,
+    "{{ messages[-1] }}": False,
+    "{{ messages | length }}": False,
+    "{{ loop.revindex }}": False,
+    "{{ count }}": False,
+    "{{ late() }}": False,
+    "{{ flag }}": False,
+    "{{ box[0].n }}{% set ns.n = ns.n + 1 %}": False,
+    "{{ turn.next() }}": False,
+    "{% if loop.first %}{% set ns.it = cycler(1, 2, 3) %}{% endif %}{{ ns.it.next() }}": False,
+    "{{ strftime_now('%Y')[:0] }}": False,
+    "{% if loop.index0 == 2 %}{% break %}{% endif %}{{ m.content }}": False,
+}
+
+
+@pytest.mark.parametrize(("body", "resumes"), LOOPS.items())
+def test_a_loop_resumes_only_where_its_rounds_would_repeat(body, resumes):
+    before = (
+        "{% set count = messages | length %}{% set box = [ns] %}{% set turn = cycler(1, 2, 3) %}"
+        "{% macro show(m) %}{{ m.content }}{% set ns.n = ns.n + 1 %}{% endmacro %}{% macro late() %}{{ count }}{% endmacro %}"
+    )
+    source = NS + before + "{% for m in messages %}." + body + "{% endfor %}{{ ns.n }}{{ ns.seen }}"
+    template, memory, messages = Template(TemplateSource(source)), None, []
+    for turn, flag in enumerate([1, True, 1.0, 1, True]):
+        messages = [*messages, user(f"u{turn}"), assistant("a" * turn)]
+        memory = LoopMemory(memory, 1 << 20)
+        text, _ = template.run({"messages": messages, "flag": flag}, {id(messages[0]): memory})
+        assert text == reference_text(source, messages, flag=flag)
+    assert bool(memory.repeated) == resumes
+
+
+def test_a_date_in_a_template_is_never_remembered(load, monkeypatch):
+    class Clock:
+        day = 0
+        now = classmethod(lambda cls: cls)
+        strftime = classmethod(lambda cls, _: str(cls.day))
+
+    source = "{% for m in messages %}<|turn|>{{ strftime_now('%d') }}{{ m.content }}{% endfor %}"
+    app, messages = App({"m": load(source, max_model_len=100_000)}), [user(PROSE[:5000])]
+    monkeypatch.setattr(sandbox, "datetime", Clock)
+    for Clock.day in range(6):
+        messages += [assistant("a"), user("b")]
+        for sent in (messages, messages[-2:]):
+            expected = "".join(f"<|turn|>{Clock.day}{it['content']}" for it in sent)
+            assert post(app, to_json({"messages": sent}))[1]["token_ids"] == oracle_ids(expected)
