@@ -46,7 +46,8 @@ def wait_until(condition, seconds=20):
 
 
 class ScriptedEngine:
-    def __init__(self, keeps_requests=True):
+    def __init__(self, keeps_requests=True, tls=None):
+        self.tls = tls
         self.port = 0
         self.keeps_requests = keeps_requests
         self.play()
@@ -58,7 +59,7 @@ class ScriptedEngine:
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
 
     def start(self):
         listener = socket.create_server(("127.0.0.1", self.port), backlog=1024)
@@ -81,7 +82,7 @@ class ScriptedEngine:
         self.stop()
 
     async def _run(self, listener):
-        server = await asyncio.start_server(self._serve, sock=listener, backlog=1024)
+        server = await asyncio.start_server(self._serve, sock=listener, backlog=1024, ssl=self.tls)
         await self._stopping.wait()
         server.close()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:

@@ -77,6 +77,13 @@ def test_a_slow_server_is_left(server):
         fetch(server.url("allowed.test", "drip"), seconds=0.3)
 
 
+def test_a_slow_look_up_is_left(server):
+    answers = threading.Event()
+    with pytest.raises(RequestError, match="too long"):
+        fetch(server.url("allowed.test"), seconds=0.05, resolve=lambda *_: answers.wait() and ["127.0.0.1"])
+    answers.set()
+
+
 def test_a_redirect_cannot_lead_to_a_file(server, tmp_path):
     (tmp_path / "a").write_text("a")
     with pytest.raises(RequestError, match="must be a data"):

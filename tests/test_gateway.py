@@ -1,13 +1,32 @@
 """Completions through the real server and the `openai` client, with stand-ins for vLLM and SGLang."""
 
+import asyncio
+import base64
+import io
 import itertools
 import json
+import ssl
+import subprocess
 
+import numpy as np
 import openai
 import pytest
 from canitoolcall.probe import BUILTIN_SCENARIOS, probe
+from PIL import Image
 
-from tests.models import TOOLS_TEMPLATE, WEATHER, oracle, oracle_ids, reference_text, user
+from foreword.engines import EngineError, Gateway, open_engine
+from tests.models import (
+    TOOLS_TEMPLATE,
+    WEATHER,
+    image_bytes,
+    image_part,
+    noise,
+    oracle,
+    oracle_ids,
+    reference_text,
+    text_parts,
+    user,
+)
 from tests.scripted import OTHER_ID, ScriptedEngine, plain_response, wait_until
 from tests.serving import metric, openai_client, serving
 
@@ -102,6 +121,93 @@ def test_completions_echo_with_the_same_offsets_in_a_stream(api, engine, model):
     assert [offset for part in parts for offset in part.logprobs.text_offset] == logprobs.text_offset
 
 
+@both
+def test_a_prompt_is_scored_with_max_tokens_0(api, engine, model):
+    """As evaluation harnesses ask for it."""
+    engine.play(oracle_ids("x"), "length")
+    request = {"model": model, "prompt": "one two", "echo": True, "logprobs": 1, "max_tokens": 0}
+    whole, (chunk,) = api.completions.create(**request), api.completions.create(**request, stream=True)
+    for (choice,) in (whole.choices, chunk.choices):
+        assert (choice.text, choice.finish_reason) == ("one two", "length")
+        assert choice.logprobs.token_logprobs == [None, *[-1.5] * (len(oracle().encode("one two").ids) - 1)]
+    assert whole.usage.completion_tokens == 0
+    assert engine.requests[0]["sampling_params"]["max_tokens" if model == "vllm" else "max_new_tokens"] == 1
+
+
+def test_an_empty_reply_is_an_empty_string_in_a_stream_too(api, engine):
+    engine.play(said(""))
+    whole = api.chat.completions.create(model="vllm", messages=HI)
+    (chunk,) = api.chat.completions.create(model="vllm", messages=HI, stream=True)
+    assert whole.choices[0].message.content == chunk.choices[0].delta.content == ""
+
+
+def test_a_named_call_ends_in_stop(api, engine):
+    engine.play(said('<tool_call>{"name": "weather", "arguments": {}}</tool_call>'))
+    for choice, reason in [({"type": "function", "function": {"name": "weather"}}, "stop"), ("required", "tool_calls")]:
+        (reply,) = api.chat.completions.create(model="vllm", messages=HI, tools=[WEATHER], tool_choice=choice).choices
+        assert (reply.finish_reason, len(reply.message.tool_calls)) == (reason, 1)
+
+
+def test_a_chats_prompt_stands_where_vllm_puts_it(client, api, engine):
+    engine.play(said("a b"), delay=0.02)
+    text = reference_text(TOOLS_TEMPLATE, HI, tools=[WEATHER])
+    request = {"model": "vllm", "messages": HI, "tools": [WEATHER]}
+    extra = {"return_token_ids": True, "return_prompt_text": True, "session_id": "s2"}
+    whole = api.chat.completions.create(**request, extra_body=extra)
+    first, *others = api.chat.completions.create(**request, extra_body=extra, stream=True)
+    for response in (whole, first):
+        assert (response.prompt_token_ids, response.prompt_text) == (oracle_ids(text), text)
+    assert not any(hasattr(it, "prompt_text") for it in others)
+    assert engine.headers[0]["x-session-id"] == "s2"
+    assert client.post("/tokenize", json=request).json()["count"] == whole.usage.prompt_tokens
+
+
+def test_hidden_reasoning_does_not_show_in_ids_or_logprobs(client, engine):
+    engine.play(said("<think>hm</think>ok"))
+    fields = {"include_reasoning": False, "logprobs": True, "return_token_ids": True}
+    (choice,) = client.post(CHAT, json={"model": "vllm", "messages": HI, **fields}).json()["choices"]
+    assert (choice["message"]["content"], choice["message"]["reasoning"]) == ("ok", None)
+    assert not choice["logprobs"] and not choice["token_ids"]
+
+
+@pytest.mark.parametrize("fields", [{}, {"mm_payload": "none"}, {"truncate_prompt_tokens": 20}])
+def test_vllm_gets_files_and_bare_placeholders(seeing, engine, fields):
+    plain, clear = image_bytes(noise(), "JPEG"), Image.new("RGBA", (8, 8))
+    parts = [*text_parts("many words " * 9), image_part(plain), image_part(clear)]
+    request = {"messages": [user(parts)], "truncation_side": "left", **fields}
+    engine.play(said("a"))
+    queries = seeing.media_cache_stats()["total"]["queries"]
+    response = asyncio.run(Gateway(seeing, open_engine(f"vllm={engine.url}")).chat(request))
+    assert seeing.media_cache_stats()["total"]["queries"] == queries  # no tensor was made
+    (body,), ids = engine.requests, oracle_ids(seeing.chat(request | {"truncate_prompt_tokens": None}).text)
+    count = fields.get("truncate_prompt_tokens", len(ids) + 6)  # each image grows by three tokens
+    assert (body["token_ids"], response["usage"]["prompt_tokens"]) == (ids[6 - count :], count)
+    first, second = (base64.b64decode(part["url"].partition(",")[2]) for part in body["content_parts"])
+    assert first == plain
+    assert np.array_equal(Image.open(io.BytesIO(second)), Image.new("RGB", (8, 8), "white"))
+
+
+def test_an_engine_behind_https(front, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", "req", *options.split(), "-keyout", key, "-out", certificate], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+
+    async def ask_twice():
+        remote = open_engine(f"vllm={engine.url}")
+        replies = [await Gateway(front, remote).chat({"messages": HI}) for _ in range(2)]
+        remote.close()
+        return [it["choices"][0]["message"]["content"] for it in replies]
+
+    with ScriptedEngine(tls=tls) as engine:
+        engine.play(said("safe and sound"))
+        with pytest.raises(EngineError, match="SSL_CERT_FILE"):
+            asyncio.run(ask_twice())
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert (asyncio.run(ask_twice()), engine.connections) == (["safe and sound"] * 2, 1)
+
+
 @pytest.mark.parametrize(("text", "count"), [("🦩", 4), ("\ufffd!", 2)])
 def test_ids_that_llama_cpp_omits_are_spelled_again(api, engine, text, count):
     """The second text is what it makes of a character that was begun and never finished."""
@@ -162,6 +268,9 @@ def test_what_reaches_the_engine(client, engine):
         ("vllm", {"prompt_logprobs": 0}, "prompt_logprobs"),
         ("vllm", {"echo": True}, "echo"),
         ("vllm", {"n": 129}, "n"),
+        ("vllm", {"max_tokens": 0}, "max_tokens"),
+        ("vllm", {"web_search_options": {}}, "web_search_options"),
+        ("vllm", {"return_weight_versions": True}, "return_weight_versions"),
     ],
 )
 def test_what_an_engine_cannot_do_is_refused(client, engine, model, fields, param):

@@ -5,9 +5,11 @@ import io
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import av
+import msgspec
 import numpy as np
 import pytest
 import transformers
@@ -21,6 +23,7 @@ from foreword.media.streams import Clip, read_audio
 from tests.models import (
     PARTS_TEMPLATE,
     PLAIN_TEMPLATE,
+    assistant,
     data_url,
     image_bytes,
     image_part,
@@ -187,6 +190,12 @@ class TestIdentity:
         ]
         assert len({it.media[0].hash for it in prompts}) == 4
 
+    def test_bytes_after_a_file_cannot_pose_as_options(self, seeing):
+        data, options = image_bytes(noise()), {"size": {"shortest_edge": 20}}
+        written = [msgspec.json.encode(it) for it in (options, [options, WHITE])]
+        posing = {chat(seeing, image_part(data + it)).media[0].hash for it in written}
+        assert chat(seeing, image_part(data), mm_processor_kwargs=options).media[0].hash not in posing
+
     def test_another_process_without_torch_gives_the_same_hash(self, seeing, vision_folder, tmp_path):
         noise().save(path := tmp_path / "a.png")
         program = f"""
@@ -244,6 +253,16 @@ class TestRefusals:
     )
     def test_limits(self, vision_folder, limits, reason):
         assert reason in str(refusal(Frontend.load(vision_folder, media_limits=limits), *[image_part(noise())] * 2))
+
+    def test_images_share_a_limit_on_pixels(self, vision_folder):
+        front = Frontend.load(vision_folder, media_limits={"max_pixels": 40 * 30})
+        assert refusal(front, *[image_part(noise())] * 9).param == "messages[0].content[8]"
+
+    def test_a_huge_size_is_refused_from_the_header(self, seeing):
+        data = image_bytes(noise())
+        header = b"IHDR" + (9000).to_bytes(4) * 2 + data[24:29]
+        part = image_part(data[:12] + header + zlib.crc32(header).to_bytes(4) + data[33:])
+        assert "9000x9000" in str(refusal(seeing, part))
 
     def test_duration(self):
         with pytest.raises(RequestError, match="longer than"):
@@ -351,6 +370,35 @@ class TestFamilies:
         assert ours.keys() == expected.keys()
         for name, value in expected.items():
             np.testing.assert_allclose(ours[name], value, atol=1e-5)
+
+    def test_a_sound_is_sent_on_exactly(self, hearing):
+        (item,) = hearing.prepare({"prompt": "<|image|>", "multi_modal_data": {"audio": tone()}}).media
+        with av.open(io.BytesIO(base64.b64decode(item.file().removeprefix("data:audio/wav;base64,")))) as file:
+            assert np.array_equal(np.hstack([frame.to_ndarray()[0] for frame in file.decode()]), tone())
+
+    def test_truncation_counts_a_sound_as_expanded(self, hearing):
+        part = {"type": "audio_url", "audio_url": {"url": data_url(wav_bytes(tone()))}}
+        messages = [user(text_parts("words " * 20)), assistant(text_parts("a"), reasoning="b"), user([part])]
+        request = {"messages": messages, "truncation_side": "left"}
+        prompt = hearing.chat(request | {"truncate_prompt_tokens": 30})
+        assert (prompt.length, prompt.media[0].length) == (30, 25)  # Qwen2-Audio has 25 tokens a second
+        with pytest.raises(RequestError, match="would cut"):
+            hearing.chat(request | {"truncate_prompt_tokens": 20})
+
+    def test_a_template_that_takes_sound_and_no_text(self, hearing, tmp_path):
+        template = self.TEMPLATE.replace("p.text if p.type == 'text' else ", "")
+        front = Frontend.load(tmp_path, chat_template=template)
+        part = {"type": "audio_url", "audio_url": {"url": data_url(wav_bytes(tone()))}}
+        assert chat(front, part).media[0].length == 25
+        assert refusal(front, part, *text_parts("lost")).param == "messages[0].content[1]"
+
+    def test_tensors_have_the_names_that_vllm_reads(self, gemma):
+        """As in `_get_mm_fields_config` of its Gemma 4."""
+        prompt = gemma.prepare({"prompt": "<|image|><|turn|>", "multi_modal_data": {"image": noise(), "audio": tone()}})
+        data = gemma.generate_request(prompt).features["kwargs_data"]
+        image, audio = (msgspec.msgpack.decode(base64.b64decode(data[kind][0])) for kind in ("image", "audio"))
+        for fields, name in [(image, "pixel_values"), (image, "pixel_position_ids"), (audio, "input_features_padded")]:
+            assert (fields[name]["field"][0], len(fields[name]["data"][1])) == ("batched", 2)
 
     def test_a_video_part_in_the_config_is_left_out(self, gemma):
         prompt = gemma.prepare({"prompt": "<|image|>", "multi_modal_data": {"image": noise()}})

@@ -1,11 +1,11 @@
 """What we send to vLLM and SGLang, and what their stand-in answers, against their own types."""
 
 import asyncio
-import base64
 import json
 import sys
 import types
 import zipfile
+from functools import cache
 from pathlib import Path
 
 import jsonschema
@@ -13,8 +13,9 @@ import pytest
 
 from foreword import Frontend, RequestError
 from foreword.engines import Gateway, open_engine
-from tests.models import WEATHER, oracle_ids, user
+from tests.models import WEATHER, data_url, image_part, oracle_ids, user
 from tests.scripted import Script, ScriptedEngine, _vllm_events, _vllm_whole
+from tests.sounds import moving_frames, video_bytes
 from tests.wide.corpus import ROOT, needs_corpus
 
 pytestmark = needs_corpus
@@ -63,13 +64,17 @@ def test_sglang_takes_what_we_send(front, monkeypatch):
         contract.GenerateRequest.from_json_value({"input_ids": [1], "sampling_params": {"top_k": "a"}})
 
 
+@cache
+def vllm_components():
+    return json.loads((ROOT / "wire/vllm-py/openapi.json").read_text())["components"]
+
+
+def check(value, name):
+    jsonschema.validate(value, {"$ref": f"#/components/schemas/{name}", "components": vllm_components()})
+    assert value.keys() <= vllm_components()["schemas"][name]["properties"].keys()
+
+
 def test_vllm_takes_what_we_send_and_gives_what_we_script(front):
-    components = json.loads((ROOT / "wire/vllm-py/openapi.json").read_text())["components"]
-
-    def check(value, name):
-        jsonschema.validate(value, {"$ref": f"#/components/schemas/{name}", "components": components})
-        assert value.keys() <= components["schemas"][name]["properties"].keys()
-
     for body in sent_bodies(front, "vllm"):
         check(body, "GenerateRequest")
         check(_vllm_whole(body, [5], Script()), "GenerateTokensResponse")
@@ -77,17 +82,23 @@ def test_vllm_takes_what_we_send_and_gives_what_we_script(front):
             check(event, "GenerateTokensStreamResponse")
 
 
-def test_media_reach_vllm_as_features():
-    front = Frontend.load("HuggingFaceTB/SmolVLM-256M-Instruct")
-    data = base64.b64encode((ROOT / "corpus/images/greyscale.jpg").read_bytes()).decode()
-    part = {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{data}"}}
-    request = {"messages": [user([part])], "mm_processor_kwargs": {"do_image_splitting": False}}
+def test_media_reach_vllm_as_files_but_a_video_as_features():
+    front = Frontend.load(ROOT / "corpus/models/qwen2.5-vl")
+    image = image_part((ROOT / "corpus/images/greyscale.jpg").read_bytes())
+    video = {"type": "video_url", "video_url": {"url": data_url(video_bytes(moving_frames(4, 96, 64), 2))}}
+    options = {"max_pixels": 50176}
     with ScriptedEngine() as engine:
         engine.play([100])
-        asyncio.run(Gateway(front, open_engine(f"vllm={engine.url}")).chat(request))
+        for parts in ([image], [image, video]):
+            request = {"messages": [user(parts)], "mm_processor_kwargs": options}
+            asyncio.run(Gateway(front, open_engine(f"vllm={engine.url}")).chat(request))
         with pytest.raises(RequestError, match="cannot take images"):
             asyncio.run(Gateway(front, open_engine(f"sglang={engine.url}")).chat(request))
-    ((body,), image_token) = engine.requests, front.tokenizer.token_id("<image>")
-    (place,) = body["features"]["mm_placeholders"]["image"]
-    assert body["token_ids"][place["offset"] :][: place["length"]].count(image_token) == 64
-    assert body["features"]["kwargs_data"]["image"][0]
+    files, features = engine.requests
+    for body in engine.requests:
+        check(body, "GenerateRequest")
+    assert files["token_ids"].count(front.tokenizer.token_id("<|image_pad|>")) == len(files["content_parts"]) == 1
+    assert files["mm_processor_kwargs"] == options
+    (place,) = features["features"]["mm_placeholders"]["video"]
+    assert {*features["token_ids"][place["offset"] :][: place["length"]]} == {front.tokenizer.token_id("<|video_pad|>")}
+    assert features["features"]["kwargs_data"].keys() == {"image", "video"}

@@ -122,7 +122,7 @@ def test_a_forced_call_fits_its_schema(api, model, choice):
         model=model, messages=[user("Rome?")], temperature=0, max_tokens=80, **request
     ).choices
     (call,) = reply.message.tool_calls
-    assert (reply.finish_reason, call.function.name) == ("tool_calls", "forecast")
+    assert (reply.finish_reason, call.function.name) == ("tool_calls" if choice == "required" else "stop", "forecast")
     jsonschema.validate(json.loads(call.function.arguments), CITY)
 
 
@@ -178,3 +178,11 @@ def test_a_stop_string_and_a_disconnect_free_the_engine(api, llama, model):
     # The local engine has one thread, which either request would hold for minutes.
     assert api.completions.create(**endless | {"max_tokens": 1}, timeout=20).choices[0].finish_reason == "length"
     wait_until(lambda: not any(slot["is_processing"] for slot in llama.get("/slots").json()))
+
+
+def test_a_penalty_does_not_count_a_long_prompt(api):
+    """OpenAI's penalties count only the reply, so they cannot change its first token."""
+    prompt = "I love Paris. " * 40 + "It is a nice day, and so on. " * 8 + "The capital of France is"
+    request = {"model": "llama.cpp", "prompt": prompt, "temperature": 0, "max_tokens": 1}
+    texts = [api.completions.create(**request, frequency_penalty=it).choices[0].text for it in (0, 1)]
+    assert texts == [" Paris"] * 2

@@ -84,6 +84,7 @@ def test_an_image_over_http():
             == processor.decode(ids, skip_special_tokens=True).strip()
         )
         assert "red" in response["choices"][0]["message"]["content"].lower()
+        await client.post("/v1/chat/completions/render", json=request)
         hits = []
         for _ in range(2):
             await client.post("/v1/chat/completions/render", json=request)

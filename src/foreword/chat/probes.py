@@ -244,8 +244,10 @@ class Prober:
 
         # A template may write a separator, or an empty text, for a part that it does not know.
         ignored = {with_part(), with_part({"type": "unknown"}), with_part(text_part(""))}
+        # A template for speech recognition shows no text of the user's, with or without the part.
+        texts = [_FIRST] if shows(with_part(), _FIRST) else []
         for kind in (part["type"], MEDIA_KINDS.get(part["type"])):
             text = with_part({**part, "type": kind}) if kind else None
-            if text not in ignored and shows(text, _FIRST) and not shows(text, STRAY):
+            if text not in ignored and shows(text, *texts) and not shows(text, STRAY):
                 return str(kind)
         return None

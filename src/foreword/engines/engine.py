@@ -1,14 +1,15 @@
 """What every engine adapter takes and gives."""
 
 from collections.abc import AsyncGenerator, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from foreword.errors import ForewordError, RequestError
 from foreword.frontend import Frontend
 from foreword.inputs.prompt import Prompt
+from foreword.media.expander import Payload
 from foreword.protocol.replies import TokenLogprob
 from foreword.protocol.requests import JsonObject
 from foreword.protocol.responses import GenerateRequest
@@ -64,6 +65,7 @@ class Job:
     front: Frontend
     prompt: Prompt
     request: GenerateRequest
+    """Its features hold no tensors, as each engine takes media in a form of its own."""
     adapter: str | None = None
     """The name of the LoRA adapter that was asked for."""
     headers: dict[str, str] = field(default_factory=dict)
@@ -97,6 +99,12 @@ class Job:
         for name, is_needed, what, fix, param in needs:
             if is_needed and name not in honoured:
                 raise unsupported(engine, what, fix, param)
+
+
+def rendered(front: Frontend, prompt: Prompt, request_id: str, payload: Payload) -> GenerateRequest:
+    if (prompt.encoder or prompt).media:
+        prompt = replace(prompt, request=structs.replace(prompt.request, mm_payload=payload))
+    return front.generate_request(prompt, request_id)
 
 
 def unsupported(engine: str, what: str, fix: str, param: str) -> RequestError:

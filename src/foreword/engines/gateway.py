@@ -7,7 +7,7 @@ from time import perf_counter
 
 import msgspec
 
-from foreword.engines.engine import Engine, Job
+from foreword.engines.engine import Engine, Job, rendered
 from foreword.engines.generation import Generation
 from foreword.engines.prefixes import Prefixes
 from foreword.errors import RequestError
@@ -20,6 +20,7 @@ from foreword.telemetry import Record, Scope, Telemetry
 
 MAX_CHOICES = 128
 _RENDER_ONLY = ("prompt_logprobs", "kv_transfer_params", "ec_transfer_params", "routed_experts_prompt_start")
+_HOSTED = ("web_search_options", "moderation")
 
 Chunks = AsyncGenerator[JsonObject, None]
 Source = ChatRequest | CompletionRequest | Prompt
@@ -98,8 +99,9 @@ class Gateway:
         # Callers may repeat an id, and engines refuse that.
         unique = new_request_id()
         scope.request_id = scope.request_id or request.request_id or unique
+        scope.session_id = request.session_id or scope.session_id
         jobs = [
-            Job(front, prompt, front.generate_request(prompt, f"{scope.request_id}-{unique}-{index}"), self._adapter)
+            Job(front, prompt, rendered(front, prompt, f"{scope.request_id}-{unique}-{index}", "none"), self._adapter)
             for index, prompt in enumerate(prompts)
         ]
         plans = [(job, self._engine.plan(job)) for job in jobs]
@@ -112,8 +114,14 @@ def _check(request: PromptRequest) -> None:
     for name in _RENDER_ONLY:
         if getattr(request, name) is not None:
             raise RequestError("a response has no place for its result. Remove it, or use the render routes.", name)
-    if request.echo and isinstance(request, ChatRequest):
-        raise RequestError("only a completion can repeat its prompt. Remove it.", "echo")
+    if request.return_weight_versions:
+        raise RequestError("they are not passed on. Remove it, or use the render routes.", "return_weight_versions")
+    if isinstance(request, ChatRequest):
+        if request.echo:
+            raise RequestError("only a completion can repeat its prompt. Remove it.", "echo")
+        for name in _HOSTED:
+            if getattr(request, name) is not None:
+                raise RequestError("it needs a service of OpenAI's. Remove it.", name)
 
 
 def _check_choices(count: int) -> None:

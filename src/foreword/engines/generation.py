@@ -53,13 +53,12 @@ class Generation:
                 async for choice, events in progress:
                     gathered[choice.index] += events
         choices = [
-            self._writer.message(choice.index, events) | self._prompt_ids(choice)
-            if self._is_chat
-            else self._delta(choice, events)
+            self._writer.message(choice.index, events) if self._is_chat else self._delta(choice, events)
             for choice, events in zip(self._choices, gathered, strict=True)
         ]
         kind = "chat.completion" if self._is_chat else "text_completion"
-        return {**envelope(kind, self._id, self._record.scope.model, choices), "usage": self._usage()}
+        head = envelope(kind, self._id, self._record.scope.model, choices)
+        return {**head, "usage": self._usage(), **self._chat_prompt()}
 
     async def chunks(self) -> AsyncGenerator[JsonObject, None]:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
@@ -69,10 +68,13 @@ class Generation:
         is_continuous = bool(options and has_usage and options.continuous_usage_stats)
         if has_usage:
             head["usage"] = None
+        first = self._chat_prompt()
         with self._recording():
             async with aclosing(self._progress()) as progress:
                 async for choice, events in progress:
                     chunk = {**head, "choices": [self._delta(choice, events)]}
+                    if first:
+                        chunk, first = chunk | first, {}
                     if is_continuous:
                         chunk["usage"] = usage(self._record.prompt_tokens, self._record.tokens)
                     yield chunk
@@ -90,13 +92,21 @@ class Generation:
             choice.plain = choice.plain or self._writer.delta(choice.index, events, False)
             return {**choice.plain, "delta": {"content": event.text}}
         if self._is_chat:
-            written = self._writer.delta(choice.index, events, is_first)
-        else:
-            written = self._writer.completion(choice.echo or Echo(), choice.index, events, is_first)
+            return self._writer.delta(choice.index, events, is_first)
+        written = self._writer.completion(choice.echo or Echo(), choice.index, events, is_first)
         return written | self._prompt_ids(choice) if is_first else written
 
     def _prompt_ids(self, choice: _Choice) -> JsonObject:
         return {"prompt_token_ids": choice.job.prompt.token_ids.tolist()} if self._request.return_token_ids else {}
+
+    def _chat_prompt(self) -> JsonObject:
+        """A chat has one prompt, which vLLM gives beside the choices and not in each."""
+        request, choice = self._request, self._choices[0]
+        if not isinstance(request, ChatRequest):
+            return {}
+        return self._prompt_ids(choice) | (
+            {"prompt_text": choice.job.prompt.text} if request.return_prompt_text else {}
+        )
 
     def _usage(self) -> JsonObject:
         record = self._record
@@ -145,7 +155,9 @@ class Generation:
             raise EngineError(f"The engine's tokens do not fit this model. Does it run another? ({error})") from None
         if step.finish_reason:
             events += reply.finish(step.finish_reason)
-        self._record.add(reply.token_count - before + step.unseen_tokens, events, choice.index)
+        self._record.add(
+            reply.token_count - before + (step.unseen_tokens if reply.token_count else 0), events, choice.index
+        )
         return events
 
     def _count_cached(self, choice: _Choice) -> None:

@@ -207,6 +207,9 @@ class Client:
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: Connection(self._timeout), *self._address, ssl=self._tls
                 )
+        except ssl.SSLCertVerificationError:
+            reason = "The engine's certificate is not trusted for its host. Name its authority's file in SSL_CERT_FILE."
+            raise EngineError(reason) from None
         except OSError as error:
             reason = f"The engine cannot be reached ({type(error).__name__}). Check that it is running."
             raise EngineError(reason, "engine_unavailable") from None

@@ -22,6 +22,8 @@ _RANDOM_SEED = 2**32 - 1
 _SAMPLERS = ("penalties", "temperature", "min_p", "top_k", "top_p")  # the other engines' order, and no others
 _FIELDS = ("tokens", "stop", "stop_type", "tokens_predicted", "timings", "completion_probabilities")
 _CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
+# Its penalties count the prompt too. Over a long one, OpenAI's two would forbid every common word.
+_COUNTED = 64  # the last tokens, as by its own default
 _SEARCH_LIMIT = 12  # tokens; the search for a spelling is exponential at worst
 
 
@@ -70,7 +72,7 @@ class LlamaCpp(RemoteEngine):
             "frequency_penalty": wanted["frequency_penalty"],
             "top_k": min(max(wanted.get("top_k", 0), 0), job.front.vocab_size),
             "repeat_penalty": wanted["repetition_penalty"],
-            "repeat_last_n": -1,
+            "repeat_last_n": _COUNTED if wanted["presence_penalty"] or wanted["frequency_penalty"] else -1,
             "ignore_eos": wanted.get("ignore_eos", False),
             "logit_bias": list(wanted.get("logit_bias", {}).items()),
             **_constraint(job),

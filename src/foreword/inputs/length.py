@@ -9,9 +9,10 @@ _CUT_ALLOWANCE = 1024  # tokens that cutting a text might add
 
 
 def requested_output(request: PromptRequest) -> tuple[int | None, str]:
+    """Engines generate at least one token, also for a reply that is to have none."""
     if isinstance(request, ChatFields) and request.max_completion_tokens is not None:
         return request.max_completion_tokens, "max_completion_tokens"
-    return request.max_tokens, "max_tokens"
+    return 1 if request.max_tokens == 0 else request.max_tokens, "max_tokens"
 
 
 def kept(count: int, reserved: int, request: PromptRequest, context: int | None, default_side: str) -> slice:

@@ -93,6 +93,8 @@ class Expander:
                 item.modalities,
                 it.load,
                 it.layout.token_fields if it.layout else {},
+                it.file,
+                options or {},
             )
             for item, it, offset in zip(sent, planned, offsets, strict=True)
         )

@@ -13,6 +13,11 @@ from foreword.protocol.requests import JsonObject
 
 _RAW_VIEW = 3  # vLLM's msgpack extension for a tensor's bytes
 _SMALL = 4  # a tensor with no more dimensions than two, and rows this short, describes the others
+# Where the first tensor is present, some of vLLM's models read the second under the third name, and others ignore that.
+_ALIASES = (
+    ("image_position_ids", "image_position_ids", "pixel_position_ids"),
+    ("input_features_mask", "input_features", "input_features_padded"),
+)
 
 
 def _tensor(array: NDArray[Any]) -> list[Any]:
@@ -33,6 +38,7 @@ def _fields(tensors: Tensors, is_tiled: bool) -> JsonObject:
         else:
             data = array[0].tolist() if name == "timestamps" else _tensor(np.asarray(array[0]))
             fields[name] = {"data": data, "field": ["batched", {"keep_on_cpu": is_metadata}]}
+    fields |= {alias: fields[name] for sign, name, alias in _ALIASES if sign in fields and name in fields}
     if is_tiled:
         count = np.array(fields["pixel_values"]["data"][1][0], np.int64)
         fields["num_patches"] = {"data": _tensor(count), "field": ["batched", {"keep_on_cpu": True}]}

@@ -10,6 +10,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,7 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 # IPv6 ranges whose last four bytes are an IPv4 address: mapped, compatible, translated and NAT64.
 _CARRY_IPV4 = [ipaddress.ip_network(it) for it in ("::ffff:0:0/96", "::/96", "::ffff:0:0:0/96", "64:ff9b::/96")]
 _TO_PLAIN_BASE64 = str.maketrans("-_", "+/", " \t\r\n")
+_look_ups = threading.BoundedSemaphore(64)  # threads, which a silent name server may hold past their requests
 _tls = cache(ssl.create_default_context)
 
 
@@ -131,10 +133,27 @@ class Fetcher:
             url = urljoin(url, found)
         raise RequestError(f"it redirects more than {_MAX_REDIRECTS} times.", param)
 
+    def _look_up(self, host: str, port: int, deadline: float) -> list[str]:
+        """The system's resolver takes no timeout, so it runs in a thread that can be left behind."""
+        found: Future[list[str]] = Future()
+
+        def run() -> None:
+            try:
+                found.set_result(self.resolve(host, port))
+            except Exception as error:
+                found.set_exception(error)
+            finally:
+                _look_ups.release()
+
+        if not _look_ups.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            raise TimeoutError
+        threading.Thread(target=run, name="foreword-dns", daemon=True).start()
+        return found.result(deadline - time.monotonic())
+
     def _connect(self, url: SplitResult, host: str, param: str, deadline: float) -> socket.socket:
         """Connects to the very address that was checked, so a second answer from DNS cannot matter."""
         port = url.port or (443 if url.scheme == "https" else 80)
-        addresses = self.resolve(host, port)
+        addresses = self._look_up(host, port, deadline)
         if host not in self.private_hosts and not all(map(is_public, addresses)):
             raise RequestError("its address is not public. Allow the host with --allowed-private-media-hosts.", param)
         for tried, address in enumerate(addresses):

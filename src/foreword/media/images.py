@@ -12,6 +12,7 @@ from PIL import Image, features
 from foreword.errors import RequestError
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", *(["AVIF"] if "avif" in features.modules else []))
+_COMMON_TYPES = {"JPEG": "image/jpeg", "PNG": "image/png"}
 _MAX_ASPECT_RATIO = 200  # processors scale the short side up, and the long one with it
 _ORIENTATION = 0x0112
 _TRANSPOSES = {
@@ -45,6 +46,8 @@ class Picture:
             """Width and height, as shown."""
             check_frame(*self.size, max_pixels, param)
             # Pixels are read after they are hashed, when the caller may have put others in the same buffer.
+            is_plain = image.mode in ("RGB", "L") and not image.has_transparency_data and self._orientation in (None, 1)
+            self._plain_type = _COMMON_TYPES.get(image.format or "") if is_plain else None
             self._source = source if isinstance(source, bytes) else image.copy()
 
     @contextmanager
@@ -72,6 +75,15 @@ class Picture:
         with self._reading():
             image = _on_background(_eight_bits(_opened(self._source)), background)
         return image.transpose(_TRANSPOSES[self._orientation]) if self._orientation in _TRANSPOSES else image
+
+    def file(self, background: tuple[int, ...]) -> tuple[str, bytes]:
+        """A type and a file that any decoder reads as `pixels`."""
+        if self._plain_type and isinstance(self._source, bytes):
+            return self._plain_type, self._source
+        image, file = self.pixels(background), io.BytesIO()
+        image.info = {}
+        image.save(file, "PNG", compress_level=1)
+        return "image/png", file.getvalue()
 
 
 def as_array(value: Any) -> Any:

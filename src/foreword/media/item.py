@@ -16,7 +16,7 @@ class MediaLimits:
     max_bytes: int = 64 << 20
     """Of all the files of one prompt."""
     max_pixels: int = 64_000_000
-    """Of an image or a frame."""
+    """Of an image or a frame. A prompt's images may have eight times as many together."""
     max_seconds: float = 1800
     """Of audio or video."""
     timeout: float = 30
@@ -48,6 +48,10 @@ class MediaItem:
     """Gives the tensors: normalized, or with pixels as uint8."""
     token_fields: Tensors = field(repr=False)
     """What the processor gives for each token of the range, such as `token_type_ids`."""
+    file: Callable[[], str] | None = field(repr=False)
+    """Gives a data URL of the item as the processor sees it. None for a video."""
+    options: Mapping[str, Any] = field(repr=False)
+    """The prompt's `mm_processor_kwargs`."""
 
     @property
     def tensors(self) -> Tensors:

@@ -1,5 +1,6 @@
 """From the items of one prompt to their hashes, tokens and tensors."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from blake3 import blake3
+from pybase64 import b64encode_as_string
 
 from foreword.errors import RequestError
 from foreword.media.cache import MediaCache
@@ -22,10 +24,11 @@ from foreword.media.layout import Layout
 from foreword.media.options import background_of, check_processor_options
 from foreword.media.processor import Processor
 from foreword.media.sizes import ImageLayouts
-from foreword.media.streams import Clip, read_audio
+from foreword.media.streams import Clip, read_audio, wav_file
 from foreword.protocol.requests import JsonObject
 
 _HASH_VERSION = b"1"
+_LARGEST_IMAGES = 8  # the pixels of so many may be in one prompt; a small file can hold a large image
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -36,6 +39,21 @@ class Planned:
     hash: str
     layout: Layout | None
     load: Callable[[bool], Tensors]
+    file: Callable[[], str] | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Opened:
+    content: tuple[bytes, ...]
+    layout: Layout | None
+    make: Callable[[bool], Tensors]
+    file: Callable[[], tuple[str, bytes]] | None = None
+    pixels: int = 0
+
+    def data_url(self) -> str:
+        assert self.file
+        kind, data = self.file()
+        return f"data:{kind};base64,{b64encode_as_string(data)}"
 
 
 def _digest(*fields: bytes) -> str:
@@ -71,6 +89,7 @@ class Pipeline:
         self._cache.count("requests")
         room, deadline = limits.max_bytes, time.monotonic() + limits.timeout
         planned: list[Planned] = []
+        pixels = _LARGEST_IMAGES * limits.max_pixels
         for item in sent:
             if planned and time.monotonic() > deadline:
                 raise RequestError(f"reading the media takes over {limits.timeout:g} seconds. Send fewer.", item.param)
@@ -81,13 +100,16 @@ class Pipeline:
             room -= len(source) if isinstance(source, bytes) else 0
             if room < 0:
                 raise too_large(item.param)
-            content, layout, make = getattr(self, f"_{item.modality}")(source, options, background, item.param)
+            opened: _Opened = getattr(self, f"_{item.modality}")(source, options, background, item.param)
+            pixels -= opened.pixels
+            if pixels < 0:
+                raise RequestError("the prompt's images have too many pixels together. Scale them down.", item.param)
             if item.modality == "image":
                 processor.check_separable(sum(it.modality == "image" for it in sent), item.param)
-            hash = _digest(
-                _HASH_VERSION, self._identity, item.modality.encode(), _canonical([options, background]), *content
-            )
-            planned.append(Planned(hash, layout, _Loader(self._cache, (salt, hash), make)))
+            settings = _canonical([options, background])
+            hash = _digest(_HASH_VERSION, self._identity, item.modality.encode(), settings, *opened.content)
+            load = _Loader(self._cache, (salt, hash), opened.make)
+            planned.append(Planned(hash, opened.layout, load, opened.data_url if opened.file else None))
         return planned
 
     def _source(self, item: SentMedia, salt: str | None, room: int, deadline: float) -> Any:
@@ -112,7 +134,7 @@ class Pipeline:
             self._cache.entries.put(key, source, len(source) + len(salt) + len(item.uuid))
         return source
 
-    def _image(self, source: Any, options: JsonObject, background: tuple[int, ...], param: str) -> tuple[Any, ...]:
+    def _image(self, source: Any, options: JsonObject, background: tuple[int, ...], param: str) -> _Opened:
         picture, own = Picture(source, self._limits.max_pixels, param), self.processor.for_images(options)
         if self.processor.placeholder("image") is None:
             raise RequestError("this model's processor has no placeholder for an image.", param)
@@ -120,9 +142,10 @@ class Pipeline:
         def make(normalized: bool) -> Tensors:
             return self.processor.tensors("image", picture.pixels(background), own, normalized, param)
 
-        return picture.content(), self._layouts(_canonical(own)).of(picture.size, param), make
+        layout = self._layouts(_canonical(own)).of(picture.size, param)
+        return _Opened(picture.content(), layout, make, partial(picture.file, background), math.prod(picture.size))
 
-    def _audio(self, source: Any, _options: JsonObject, _background: tuple[int, ...], param: str) -> tuple[Any, ...]:
+    def _audio(self, source: Any, _options: JsonObject, _background: tuple[int, ...], param: str) -> _Opened:
         processor = self.processor
         samples = read_audio(source, processor.audio.sampling_rate, self._limits, param)
         if len(samples) > (most := processor.max_samples or len(samples)):
@@ -130,9 +153,10 @@ class Pipeline:
             raise RequestError(f"this model hears {seconds:g} seconds at a time. Split the audio.", param)
         layout = processor.layout("audio", samples, {}, param) if processor.placeholder("audio") else None
         content = (b"file", source) if isinstance(source, bytes) else (b"samples", samples.tobytes())
-        return content, layout, partial(processor.tensors, "audio", samples, {}, param=param)
+        make = partial(processor.tensors, "audio", samples, {}, param=param)
+        return _Opened(content, layout, make, partial(wav_file, samples, processor.audio.sampling_rate))
 
-    def _video(self, source: Any, options: JsonObject, background: tuple[int, ...], param: str) -> tuple[Any, ...]:
+    def _video(self, source: Any, options: JsonObject, background: tuple[int, ...], param: str) -> _Opened:
         clip, videos = Clip(source, self._limits, param), self.processor.videos
         assert videos
         plan = videos.plan(clip, options)
@@ -143,7 +167,7 @@ class Pipeline:
         def make(normalized: bool) -> Tensors:
             return {"pixel_values_videos": videos.pixels(clip, plan, background, normalized), **others}
 
-        return clip.content(), layout, make
+        return _Opened(clip.content(), layout, make)
 
 
 class _Loader:

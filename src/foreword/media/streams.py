@@ -66,9 +66,21 @@ def read_audio(source: Any, rate: int, limits: MediaLimits, param: str) -> NDArr
     _check_duration(len(samples) / own_rate, limits, param)
     if own_rate == rate:
         return np.asarray(samples, np.float32)
-    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-    frame.sample_rate = own_rate
-    return _resampled([frame], rate, limits, param)
+    return _resampled([_frame(samples, own_rate)], rate, limits, param)
+
+
+def wav_file(samples: NDArray[np.float32], rate: int) -> tuple[str, bytes]:
+    """A type and a file that holds exactly these samples."""
+    file, frame = io.BytesIO(), _frame(samples, rate)
+    with av.open(file, "w", format="wav") as container:
+        container.mux(container.add_stream("pcm_f32le", rate=rate, layout="mono").encode(frame))
+    return "audio/wav", file.getvalue()
+
+
+def _frame(samples: NDArray[np.float32], rate: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), format="flt", layout="mono")
+    frame.sample_rate = rate
+    return frame
 
 
 def _as_floats(samples: NDArray[Any]) -> NDArray[np.float32]:

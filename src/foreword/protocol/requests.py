@@ -39,6 +39,7 @@ class PromptRequest(Struct, kw_only=True, gc=False):
 
     model: str | None = None
     request_id: Label | None = None
+    session_id: Label | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: CountOrAll | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -48,6 +49,7 @@ class PromptRequest(Struct, kw_only=True, gc=False):
     return_token_offsets: bool | None = None
     return_assistant_tokens_mask: bool | None = None
     return_spans: bool | None = None
+    return_weight_versions: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -107,6 +109,9 @@ class ChatFields(PromptRequest, kw_only=True):
     top_logprobs: TopCount | None = None
     functions: list[JsonObject] | None = None
     modalities: list[str] | None = None
+    moderation: JsonObject | None = None
+    web_search_options: JsonObject | None = None
+    return_prompt_text: bool | None = None
     mm_processor_kwargs: JsonObject | None = None
     media_io_kwargs: JsonObject | None = None
 
@@ -121,6 +126,8 @@ class CompletionRequest(PromptRequest, kw_only=True):
     """`prompt` is a text, a list of token ids, or a list of either."""
 
     prompt: str | list[str | Count | list[Count]] | None = None
+    max_tokens: Count | None = None
+    """With 0 and `echo`, the prompt is only scored."""
     logprobs: TopCount | None = None
     suffix: str | None = None
     best_of: Positive | None = None

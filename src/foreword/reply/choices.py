@@ -70,6 +70,8 @@ class ChoiceWriter:
         delta: JsonObject = {"role": "assistant"} if is_first else {}
         if whole.content:
             delta["content"] = whole.content
+        elif is_first and whole.finish and not (whole.reasoning or whole.tool_calls):
+            delta["content"] = ""  # so that an empty stream adds up to the empty message
         if whole.reasoning and self._shows_reasoning:
             delta["reasoning"] = whole.reasoning
         calls: dict[int, JsonObject] = {}

@@ -8,7 +8,7 @@ from foreword.errors import RequestError
 from foreword.protocol.replies import Generated, GeneratedChoice, StreamState, TokenLogprob
 from foreword.protocol.requests import JsonObject
 from foreword.reply.events import Event
-from foreword.reply.reply import Reply
+from foreword.reply.reply import EmptyReply, Reply
 
 _MAX_CHOICES = 4096
 _MAX_TOKENS = 1 << 22
@@ -55,9 +55,10 @@ def whole_response(kind: str, model: str | None, sources: Sequence[Source]) -> J
     for source in sources:
         first = len(choices)
         for choice in source.generated.choices:
-            events = _read(source.open(None), choice, choice.finish_reason or "stop")
+            reply = source.open(None)
+            events = _read(reply, choice, choice.finish_reason or "stop")
             choices.append(source.write(first + choice.index, events, True))
-            generated += len(choice.token_ids or ())
+            generated += 0 if isinstance(reply, EmptyReply) else len(choice.token_ids or ())
     head = sources[0].generated
     return {
         **envelope(kind, head.request_id, model, choices),

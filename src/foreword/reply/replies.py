@@ -10,7 +10,7 @@ from foreword.protocol.requests import ChatFields, PromptRequest
 from foreword.reply.parser import Parser
 from foreword.reply.patterns import USUAL_NAME
 from foreword.reply.pieces import Pieces
-from foreword.reply.reply import Reply, ReplySettings
+from foreword.reply.reply import EmptyReply, Reply, ReplySettings
 from foreword.reply.rules import Calls, rules_for
 from foreword.reply.state import ReplyState, load_state
 
@@ -66,9 +66,11 @@ class Replies:
             bool(request.include_stop_str_in_output),
             skips_special and not is_forced,
             bool(request.return_token_ids),
+            format.thinking is not None and getattr(request, "include_reasoning", None) is False,
         )
+        kind = EmptyReply if request.max_tokens == 0 else Reply
         if state is not None:
-            return Reply(settings, load_state(state, rules))
+            return kind(settings, load_state(state, rules))
         fresh = ReplyState(starts_text=is_chat and not start.prefill)
         parser = fresh.parser
         if not is_chat:
@@ -85,4 +87,4 @@ class Replies:
         elif start.in_reasoning:
             parser.mode, parser.follows_markup = "reasoning", True
             parser.may_skip_reasoning = is_forced or has_schema
-        return Reply(settings, fresh)
+        return kind(settings, fresh)

@@ -30,6 +30,8 @@ class ReplySettings:
     keeps_stop: bool
     skips_special: bool
     gives_ids: bool
+    hides_tokens: bool
+    """Ids and logprobs would spell out reasoning that is not to be shown."""
 
 
 class Reply:
@@ -160,11 +162,16 @@ class Reply:
             state.offset += len(token.text)
         self.token_ids += ids
         logprobs = [token.logprob for token in ready if token.logprob is not None]
-        if logprobs or (ids and self._settings.gives_ids):
+        if (logprobs or (ids and self._settings.gives_ids)) and not self._settings.hides_tokens:
             events.append(Tokens(ids, logprobs if len(logprobs) == len(ids) else None, offsets))
         if finish:
             calls = state.parser
-            if finish.reason == "stop" and 0 < calls.calls_ended == calls.calls_started:
+            # As OpenAI and vLLM have it, a call of the one tool that was named ends in "stop".
+            if (
+                finish.reason == "stop"
+                and 0 < calls.calls_ended == calls.calls_started
+                and not self._settings.named_tool
+            ):
                 finish = Finish("tool_calls", finish.stop_reason)
             state.finish = finish
             events.append(finish)
@@ -172,3 +179,13 @@ class Reply:
     def state(self) -> str:
         """All that `Frontend.reply` needs to go on in another process. Its size does not grow with the reply."""
         return save_state(self._state)
+
+
+class EmptyReply(Reply):
+    """For `max_tokens: 0`. It drops the token that the engine had to generate."""
+
+    def feed(self, token_ids: Iterable[int], logprobs: Sequence[TokenLogprob] | None = None) -> list[Event]:
+        return self.finish() if list(token_ids) else []
+
+    def finish(self, reason: str = "stop", stop_reason: str | int | None = None) -> list[Event]:
+        return super().finish("length")
