@@ -187,6 +187,14 @@ def test_vllm_gets_files_and_bare_placeholders(seeing, engine, fields):
     assert np.array_equal(Image.open(io.BytesIO(second)), Image.new("RGB", (8, 8), "white"))
 
 
+def test_an_extended_prompt_keeps_its_ids_and_goes_with_tensors(seeing, engine):
+    prompt = seeing.extend(seeing.chat({"messages": [user([image_part(noise())])]}), said("a"), [user("more")])
+    engine.play(said("b"))
+    asyncio.run(Gateway(seeing, open_engine(f"vllm={engine.url}")).chat(prompt))
+    (body,) = engine.requests
+    assert (body["token_ids"], len(body["features"]["kwargs_data"]["image"])) == (prompt.token_ids.tolist(), 1)
+
+
 def test_an_engine_behind_https(front, tmp_path, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"

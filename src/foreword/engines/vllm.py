@@ -59,8 +59,9 @@ def _with_media(job: Job) -> JsonObject:
 
 
 def _unexpanded(prompt: Prompt) -> TokenIds | None:
-    """The ids with one placeholder for each item. None if they came expanded."""
-    assert prompt.expansion
+    """The ids with one placeholder for each item. None if they came expanded, or from `extend`."""
+    if prompt.expansion is None:
+        return None
     ids, fit, final = prompt.expansion.ids, prompt.fit, prompt.token_ids
     grown = len(fit.ids if fit else final) - len(ids)
     if not grown:
