@@ -1,5 +1,6 @@
 """The compiler against transformers' own Jinja environment."""
 
+import jinja2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -220,3 +221,22 @@ def test_output_budget_grows_with_the_request():
 def test_tracing_tells_the_requests_characters(source, from_request):
     text = Template(TemplateSource(source)).render({"a": trace(" a,b ", ("a",))}, traced=True)
     assert "".join(text[start:end] for start, end, _ in spans_of(text)) == from_request
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        "{% if not ns.found and n > 2 %}{{ n }}{% set ns.found = true %}{% endif %}",
+        "{% if ns.found %}{% elif n > 2 %}{% set ns.found = true %}{% else %}{{ n }}{% endif %}",
+    ],
+)
+def test_a_search_with_a_flag_ends_once_it_is_set(search):
+    start, end = "{% set ns = namespace(found=false) %}{% for n in items %}", "{% endfor %}"
+    once = "{% set items = range(9) | map('int') %}" + start + search + end + "{{ items | list }}"
+    assert Template(TemplateSource(once)).render({}) == jinja2.Template(once).render()
+    often = "{% set items = range(SIZE) %}{% for _ in range(3000) %}" + start + search + end + end
+    # Run to its end, this would take many times the budget.
+    assert (
+        Template(TemplateSource(often.replace("SIZE", "99999"))).render({})
+        == jinja2.Template(often.replace("SIZE", "9")).render()
+    )

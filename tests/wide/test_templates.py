@@ -3,13 +3,16 @@
 import json
 import random
 import re
+from itertools import cycle
 
 import pytest
 import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from foreword import Frontend, RequestError, TemplateError
+from foreword.server import App
 from foreword.template import Template, TemplateSource, trace
+from tests.growing import assert_as_uncached
 from tests.models import assistant, call, definition, reference_text, result, system, user, write_model
 from tests.wide import corpus
 from tests.wide.generated import generated
@@ -180,3 +183,16 @@ def test_precedents_pass_nothing_that_a_full_audit_refuses(name, tmp_path):
         except RequestError:
             continue
         assert [note for note in notes if ": lost" in note] == []
+
+
+@every_template
+def test_a_growing_conversation_is_answered_as_if_new(name, tmp_path):
+    front = load_with_markup(corpus.template(name), tmp_path)[0]
+    app, run = App({"m": front}), corpus.conversations()[corpus.TEMPLATE_NAMES.index(name) % 20]
+    messages = [{**it, "reasoning_content": "hm"} if it["role"] == "assistant" else it for it in run["messages"][:16]]
+    chat = [it for it in messages if it["role"] in ("user", "assistant") and not it.get("tool_calls")]
+    chat = [user("a " * 2500), *(message(it["content"]) for it, message in zip(chat, cycle([assistant, user])))]
+    for sent, fields in ((messages, {"tools": run["tools"][:5]}), (chat, {})):
+        for end in range(1, len(sent)):
+            if sent[end]["role"] == "assistant":
+                assert_as_uncached(app, front, json.dumps({"messages": sent[:end], **fields}).encode())

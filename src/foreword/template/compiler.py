@@ -14,7 +14,6 @@ from jinja2.idtracking import VAR_LOAD_ALIAS, VAR_LOAD_RESOLVE, VAR_LOAD_UNDEFIN
 from foreword.protocol.requests import ROLES
 from foreword.template.expressions import (
     LOOP_LOOKUPS,
-    LOOP_POSITIONS,
     MACRO_EXTRAS,
     ExpressionCompiler,
     InlineLoop,
@@ -23,16 +22,12 @@ from foreword.template.expressions import (
     plain_key,
     terms_of,
 )
-from foreword.template.loop_inputs import LoopInputs, is_repeatable, loop_inputs
+from foreword.template.loops import LoopInputs, idle_condition, is_repeatable, loop_fields, loop_inputs, nodes_in
 from foreword.template.sandbox import Sandbox
 from foreword.template.source import TemplateSource, field_read
 
 Piece = str | nodes.Expr
 _OFTEN = 3
-
-
-def _nodes_in(body: Iterable[nodes.Node]) -> list[nodes.Node]:
-    return [child for node in body for child in (node, *node.find_all(nodes.Node))]
 
 
 def _as_piece(node: nodes.Expr) -> Piece:
@@ -225,18 +220,17 @@ class Compiler(ExpressionCompiler):
         is_empty = self.fresh("empty")
         if node.else_:
             self._emit(f"{is_empty} = True")
-        fields = None if recursion else self._loop_fields(node)
-        inputs = (
-            loop_inputs(node, fields, self.scope, self._root, self.macros)
-            if may_resume and fields is not None
-            else None
-        )
+        fields = None if recursion else loop_fields(node)
+        idle = None if fields is None else idle_condition(node)
+        inputs = None
+        if may_resume and fields is not None:
+            inputs = loop_inputs(node, fields, self.scope, self._root, self.macros)
         with self._inner_scope(node, "loop", for_branch="body"):
             variable, target = self.scope.ref("loop"), self._target(node.target)
             before_round = None
             if fields is None:
                 header = f"for {target}, {variable} in LoopContext(metered({items}), Undefined{recursion}):"
-            elif not fields and not inputs:
+            elif not (fields or inputs or idle):
                 header = f"for {target} in metered({items}):"
             else:
                 self.loops[variable] = loop = InlineLoop(self.fresh("index"), self.fresh("items"))
@@ -247,6 +241,8 @@ class Compiler(ExpressionCompiler):
                 if before_round:
                     self._emit(before_round)
                 self._initialize()
+                if idle:  # an iterator has to be used up, as that can be seen
+                    self._emit(f"if {self.condition(idle)} and type({loop.items}) in LISTS: break")
                 self._body(node.body)
                 if node.else_:
                     self._emit(f"{is_empty} = False")  # last, as in Jinja, where `break` skips it
@@ -275,7 +271,7 @@ class Compiler(ExpressionCompiler):
     def _prefetch(self, node: nodes.For) -> Iterator[None]:
         """Read once the fields of the loop's item that the body reads often, such as `message.role`."""
         outer = self.prefetched
-        inside = _nodes_in(node.body)
+        inside = nodes_in(node.body)
         name = node.target.name if isinstance(node.target, nodes.Name) else None
         is_rebound = any(isinstance(it, nodes.Name) and it.name == name and it.ctx != "load" for it in inside)
         if name and not is_rebound and not any(isinstance(child, nodes.Macro | nodes.CallBlock) for child in inside):
@@ -299,26 +295,6 @@ class Compiler(ExpressionCompiler):
             with self._block(f"for {target} in metered(items):"):
                 self._emit(f"if {self.condition(test)}: yield {target}")
         return function
-
-    def _loop_fields(self, node: nodes.For) -> set[str] | None:
-        """The fields of `loop` that the body reads, or None if it needs a real loop object."""
-        inside = _nodes_in(node.body)
-        reads = [n.attr for n in inside if isinstance(n, nodes.Getattr) and isinstance(n.node, nodes.Name)
-                 and n.node.name == "loop"]  # fmt: skip
-        uses = sum(isinstance(child, nodes.Name) and child.name == "loop" for child in inside)
-        fields = set(reads)
-        if uses != len(reads) or not fields <= LOOP_POSITIONS.keys() | LOOP_LOOKUPS.keys():
-            return None
-        if fields.isdisjoint(LOOP_LOOKUPS):
-            return fields
-        # Looking ahead lists the items first, which shows if the loop can stop early or change what it selects.
-        if any(isinstance(child, nodes.Break) for child in inside):
-            return None
-        changed = {child.attr for child in inside if isinstance(child, nodes.NSRef)}
-        selecting = _nodes_in([node.test] if node.test else [])
-        if any(isinstance(child, nodes.Call) or field_read(child) in changed for child in selecting):
-            return None
-        return fields
 
     def _output(self, values: Sequence[nodes.Expr]) -> None:
         """Write sums and concatenations piece by piece, so that no text is copied before the final join."""

@@ -1,7 +1,7 @@
 """Lets a loop over messages or tools go on from where an earlier render's had come to.
 
 A template can change nothing but a namespace. So a loop repeats its earlier rounds exactly if it has the same items and
-the same values in every variable that it reads. `loop_inputs.py` finds those variables; this compares them.
+the same values in every variable that it reads. `loops.py` finds those variables; this compares them.
 """
 
 from collections.abc import Callable, Mapping

@@ -51,6 +51,7 @@ class Runtime:
             **{f"global_{name}": value for name, value in sandbox.globals.items()},
             "get_attribute": sandbox.getattr,
             "missing": missing,
+            "LISTS": (list, range),
             "MAPPINGS": (dict, MappingProxyType),
         }
 

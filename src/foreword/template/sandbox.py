@@ -108,7 +108,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 reserve(bound(value, *args, **kwargs))
             return _charged(function(value, *args, **kwargs))
 
-        return budgeted
+        def replacing(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # Templates that escape text mostly find nothing, and the text then keeps its tally.
+            is_plain = type(value) in (str, Tallied) and len(args) == 2 and type(args[0]) is str and not kwargs
+            return value if is_plain and args[0] not in value else budgeted(value, *args, **kwargs)
+
+        return replacing if name == "replace" else budgeted
 
     def wrap_str_format(self, value: Any) -> Callable[..., Any] | None:
         """Jinja passes every attribute that a template reads through here, before its own safety check."""

@@ -1,13 +1,13 @@
-"""Finds the variables that a loop's rounds depend on, for `resuming.py`."""
+"""What can be told of a loop from its text: what it needs of `loop`, when it is done, and what it depends on."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 from jinja2 import nodes
 from jinja2.idtracking import Symbols
 
-from foreword.template.expressions import names_in
-from foreword.template.source import TemplateSource
+from foreword.template.expressions import LOOP_LOOKUPS, LOOP_POSITIONS, names_in
+from foreword.template.source import TemplateSource, field_read
 
 _READS_THE_LENGTH = frozenset(["length", "revindex", "revindex0"])
 
@@ -20,6 +20,55 @@ class LoopInputs(NamedTuple):
     """Variables that occur only as `name[key]`."""
     lookups: set[int]
     """The ids of those nodes."""
+
+
+def nodes_in(body: Iterable[nodes.Node]) -> list[nodes.Node]:
+    return [child for node in body for child in (node, *node.find_all(nodes.Node))]
+
+
+def loop_fields(node: nodes.For) -> set[str] | None:
+    """The fields of `loop` that the body reads, or None if it needs a real loop object."""
+    inside = nodes_in(node.body)
+    reads = [n.attr for n in inside if isinstance(n, nodes.Getattr) and isinstance(n.node, nodes.Name)
+             and n.node.name == "loop"]  # fmt: skip
+    uses = sum(isinstance(child, nodes.Name) and child.name == "loop" for child in inside)
+    fields = set(reads)
+    if uses != len(reads) or not fields <= LOOP_POSITIONS.keys() | LOOP_LOOKUPS.keys():
+        return None
+    if fields.isdisjoint(LOOP_LOOKUPS):
+        return fields
+    # Looking ahead lists the items first, which shows if the loop can stop early or change what it selects.
+    if any(isinstance(child, nodes.Break) for child in inside):
+        return None
+    changed = {child.attr for child in inside if isinstance(child, nodes.NSRef)}
+    selecting = nodes_in([node.test] if node.test else [])
+    if any(isinstance(child, nodes.Call) or field_read(child) in changed for child in selecting):
+        return None
+    return fields
+
+
+def idle_condition(loop: nodes.For) -> nodes.Expr | None:
+    """A test of a flag, under which this round and so all later ones do nothing.
+
+    Jinja has no `break` by default, so templates search with a flag. Inside another loop, that takes quadratic time.
+    """
+    if len(loop.body) != 1 or loop.else_ or not isinstance(loop.target, nodes.Name):
+        return None
+    test: nodes.Expr
+    match loop.body[0]:
+        case nodes.If(body=[]) as branch:
+            test = idle = branch.test  # type: ignore[assignment]
+        case nodes.If(elif_=[], else_=[]) as branch:
+            test = branch.test  # type: ignore[assignment]
+            while isinstance(test, nodes.And):
+                test = test.left
+            idle = nodes.Not(test)
+        case _:
+            return None
+    match test.node if isinstance(test, nodes.Not) else test:
+        case nodes.Getattr(node=nodes.Name(name=name)) if name not in ("loop", loop.target.name):
+            return idle
+    return None
 
 
 def is_repeatable(source: TemplateSource) -> bool:
