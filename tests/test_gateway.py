@@ -249,10 +249,12 @@ def test_what_reaches_the_engine(client, engine):
     parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
     headers = {"traceparent": parent, "X-Session-Id": "s1", "X-Request-Id": "r", "Authorization": "Bearer ours"}
     request = {"messages": HI, "response_format": {"type": "json_object"}, "top_k": 3, "max_tokens": 9}
+    request["priority"] = -2
     for model in ("vllm", "tuned", "sglang"):
         assert client.post(CHAT, json=request | {"model": model}, headers=headers).json()["id"] == "chatcmpl-r"
     base, tuned, sglang = engine.requests
     assert (base["model"], tuned["model"]) == (None, "tuned")
+    assert (base["priority"], sglang["priority"]) == (-2, 2)  # early, on both
     assert base["request_id"] != tuned["request_id"]
     assert base["sampling_params"]["structured_outputs"] == {"json_object": True}
     expected = {"json_schema": '{"type":"object"}', "top_k": 3, "max_new_tokens": 9}

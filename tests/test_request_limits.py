@@ -7,7 +7,7 @@ import pytest
 
 from foreword import RequestError
 from foreword.reply.events import collect
-from tests.models import oracle, oracle_ids, user
+from tests.models import assistant, oracle, oracle_ids, user
 
 HI = {"messages": [user("hi")]}
 
@@ -107,6 +107,12 @@ def test_odd_tool_names(front):
 )
 def test_derender(front, fields, param):
     assert refused_field(front.derender_completion, fields) == param
+
+
+def test_a_prefill_counts_for_each_choice(front):
+    chat = {"messages": [user("hi"), assistant("a" * 20_000)], "continue_final_message": True}
+    request = {"chat_request": chat, "generate_response": {"choices": [{}] * 1024}}
+    assert refused_field(front.derender_chat, request) == "generate_response"
 
 
 def test_a_long_run_without_text_behind_a_possible_stop_takes_linear_time(front):

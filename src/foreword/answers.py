@@ -30,6 +30,7 @@ from foreword.tokenizer import ControlTokens, Tokenizer
 _PLAIN, _FRESH = ReplyFormat(), ReplyStart()
 _ANY_QUESTION = ChatRequest(messages=[{"role": "user", "content": "?"}])
 _PROMPT_END = 64  # tokens
+_CHARACTERS_PER_TOKEN = 4
 
 
 class Answers:
@@ -108,7 +109,6 @@ class Answers:
         chat = request.chat_request or _ANY_QUESTION
         check_tools(chat.tools or [])
         generated, param = _generated(request, request.generate_response, "generate_response")
-        derender.check_size([generated], [0], param)
         ids = request.prompt_token_ids or generated.prompt_token_ids
 
         @lru_cache
@@ -118,6 +118,8 @@ class Answers:
                 return b"".join(map(self.pieces.bytes_of, end)).decode(errors="replace")
             return self._templates.choose(chat).text_only(chat, chat.messages) if self._templates.named else ""
 
+        reads_prefill_again = chat.continue_final_message and len(generated.choices) > 1
+        derender.check_size([generated], [len(prompt()) // _CHARACTERS_PER_TOKEN if reads_prefill_again else 0], param)
         writer = ChoiceWriter(chat, self.pieces)
         count = len(ids or ()) if request.prompt_tokens is None else request.prompt_tokens
         open = partial(self.reply, chat, prompt, hold=HOLD)

@@ -60,7 +60,8 @@ class Sglang(RemoteEngine):
             "top_k": min(wanted.get("top_k") or -1, job.front.vocab_size),
             **_constraint(wanted.get("structured_outputs") or {}),
         }
-        optional = {"lora_path": job.adapter, "cache_salt": request.cache_salt, "priority": request.priority}
+        priority = -request.priority  # the field is vLLM's, where lower goes first; by default here higher does
+        optional = {"lora_path": job.adapter, "cache_salt": request.cache_salt, "priority": priority}
         shared = {"input_ids": job.prompt.ids_for_json(), "stream": True, **{k: v for k, v in optional.items() if v}}
         if "logprobs" in wanted:
             shared |= {"return_logprob": True, "top_logprobs_num": wanted["logprobs"]}
