@@ -2,14 +2,19 @@
 
 from typing import TYPE_CHECKING, Any
 
-from foreword.cli import options
-
 if TYPE_CHECKING:
     from foreword.frontend import Frontend
 
 
+def preload(model: str) -> None:
+    """Start on the tokenizer now, so that it loads while the library is imported."""
+    from foreword.checkpoint.preload import preload
+
+    preload(model)
+
+
 def load(model: str, load_options: dict[str, Any]) -> "Frontend":
-    options.preload(model)
+    preload(model)
     from foreword.frontend import Frontend
 
     return Frontend.load(model, **load_options)

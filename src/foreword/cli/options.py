@@ -90,10 +90,3 @@ class ListCommand(click.Command):
                 spread.append(flag)
             spread.append(argument)
         return super().parse_args(ctx, spread)
-
-
-def preload(model: str) -> None:
-    """Start on the tokenizer now, so that it loads while the library is imported."""
-    from foreword.checkpoint.preload import preload
-
-    preload(model)

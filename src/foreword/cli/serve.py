@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from foreword.cli import options
+from foreword.cli import loading, options
 
 
 @click.command(cls=options.ListCommand, context_settings={"show_default": True})
@@ -74,7 +74,7 @@ def serve(**settings: Any) -> None:
     for name, value in (("FASTOKENS_BPE_THREADS", "1"), ("FASTOKENS_SPIN_US", "0"), ("RAYON_NUM_THREADS", "1")):
         os.environ.setdefault(name, value)
     if settings["workers"] == 1:
-        options.preload(settings["models"][0])
+        loading.preload(settings["models"][0])
     from foreword.server import run
     from foreword.server.settings import Settings
 

@@ -47,19 +47,20 @@ def loop_fields(node: nodes.For) -> set[str] | None:
     return fields
 
 
-def idle_condition(loop: nodes.For) -> nodes.Expr | None:
+def idle_condition(loop: nodes.For) -> nodes.Node | None:
     """A test of a flag, under which this round and so all later ones do nothing.
 
     Jinja has no `break` by default, so templates search with a flag. Inside another loop, that takes quadratic time.
     """
     if len(loop.body) != 1 or loop.else_ or not isinstance(loop.target, nodes.Name):
         return None
-    test: nodes.Expr
+    test: nodes.Node
+    idle: nodes.Node
     match loop.body[0]:
         case nodes.If(body=[]) as branch:
-            test = idle = branch.test  # type: ignore[assignment]
+            test = idle = branch.test
         case nodes.If(elif_=[], else_=[]) as branch:
-            test = branch.test  # type: ignore[assignment]
+            test = branch.test
             while isinstance(test, nodes.And):
                 test = test.left
             idle = nodes.Not(test)
