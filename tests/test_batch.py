@@ -14,7 +14,20 @@ from hypothesis import strategies as st
 from foreword.batch import BatchError, Settings, files, tokenize_file
 from foreword.batch.parquet import ParquetSink
 from foreword.batch.tables import table_of
-from tests.models import TOOLS_TEMPLATE, WEATHER, _transformers, assistant, call, result, system, user
+from tests.models import (
+    TOOLS_TEMPLATE,
+    WEATHER,
+    _transformers,
+    assistant,
+    call,
+    image_part,
+    noise,
+    oracle_ids,
+    result,
+    system,
+    text_parts,
+    user,
+)
 
 TAGGED = TOOLS_TEMPLATE.replace(
     "{{- '<|turn|>assistant\\n' }}\n        {%- if", "{{- '<|turn|>assistant\\n' }}{% generation %}{%- if"
@@ -240,3 +253,16 @@ def test_a_missing_extra_names_itself(convert, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(BatchError, match=r"foreword\[batch\]"):
         convert(lines({"messages": CHAT}), "out.parquet")
+
+
+def test_rows_with_images(vision_folder, tmp_path):
+    sources = noise(), b"not an image", noise(seed=1)
+    rows = [{"messages": [user([image_part(it), *text_parts("What?")]), assistant("Noise")]} for it in sources]
+    (tmp_path / "in").write_bytes(lines(*rows))
+    summary = tokenize_file(Settings(str(vision_folder)), tmp_path / "in", tmp_path / "out.parquet")
+    asked = oracle_ids("<|turn|>user\n<|see|>" + "<|image|>" * 4 + "<|seen|>What?<|end|>\n<|turn|>assistant\n")
+    said = oracle_ids("Noise<|end|>")
+    ids, mask = [*asked, *said, *oracle_ids("\n")], [0] * len(asked) + [1] * len(said) + [0]
+    added = dict(zip(ADDED, [ids, len(ids), mask, len(said)], strict=True))
+    assert read(tmp_path / "out.parquet") == [rows[0] | added, rows[2] | added]
+    assert [it.split(": ")[:2] for it in summary.first_errors] == [["line 2", "messages[0].content[0]"]]

@@ -48,7 +48,7 @@ class Converter:
             if not line:
                 continue
             row = jsonl.parse_line(line)
-            result = self._transform(row)
+            result = self._transform(row, is_json=True)
             if isinstance(result, str):
                 piece.rejected.append((position, result, line.decode(errors="backslashreplace")))
                 continue

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
@@ -141,6 +142,7 @@ def _write_lines(pieces: Iterator[Piece], path: Path, settings: Settings) -> Non
 
 
 def _write_parquet(pieces: Iterator[Piece], path: Path, settings: Settings) -> None:
+    pieces = chain(list(islice(pieces, 1)), pieces)  # so that the workers do not wait for this import
     from foreword.batch.parquet import ParquetSink
 
     with closing(ParquetSink(path, settings.added.values())) as sink:

@@ -13,6 +13,7 @@ from foreword.batch.tables import widened
 
 _ROWS_READ = 32  # few, as a row can be megabytes; they are gathered by size
 _GROUP_BYTES = 8 << 20
+_WRITE_BATCH = 1 << 15
 
 
 def read_tables(
@@ -82,7 +83,8 @@ class ParquetSink:
     def _begin_part(self, schema: pa.Schema) -> None:
         self._end_part()
         self._parts.append(self._path.with_name(f"part-{len(self._parts)}"))
-        self._writer = pq.ParquetWriter(self._parts[-1], schema)
+        flat = [field.name for field in schema if not pa.types.is_nested(field.type)]  # nobody filters by the others
+        self._writer = pq.ParquetWriter(self._parts[-1], schema, write_statistics=flat, write_batch_size=_WRITE_BATCH)
 
     def _end_part(self) -> None:
         self._flush()

@@ -1,5 +1,7 @@
 """Converts chunks in other processes, in order, with only a few under way at a time."""
 
+import atexit
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,6 +17,7 @@ from foreword.batch.chunks import Converter, Piece
 from foreword.batch.settings import BatchError, Settings
 
 _AHEAD = 3  # chunks for each worker, so that none waits while the output is written
+_OBJECTS_PER_COLLECTION = 100_000  # rows hold no cycles, and a chunk of them lives until it is done
 _converter: Converter | None = None
 
 
@@ -62,6 +65,8 @@ def _submit(pool: ProcessPoolExecutor, *arguments: Any) -> Future[Piece]:
 def _start_worker() -> None:
     # The processes already share the cores, so the encoder's own pools would only spin.
     os.environ.update(FASTOKENS_BPE_THREADS="1", FASTOKENS_SPIN_US="0", RAYON_NUM_THREADS="1")
+    atexit.register(os._exit, 0)  # all is handed over by then, and taking a tokenizer apart is slow
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
