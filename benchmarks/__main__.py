@@ -15,10 +15,8 @@ from benchmarks.libraries import LIBRARIES, host_library
 from benchmarks.report import cost_table, start_table
 from benchmarks.sample import Contender
 from benchmarks.servers import serve, server_commands
-from benchmarks.vllm_rs import fetch_vllm_rs
+from benchmarks.vllm_rs import CACHE, fetch_vllm_rs
 from benchmarks.workloads import WORKLOADS, Author, build_batch
-
-CACHE = Path(__file__).resolve().parent.parent / ".cache"
 
 
 def over_http(model: str, folder: Path, corpus: Corpus, options: argparse.Namespace) -> str:

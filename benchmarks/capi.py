@@ -19,15 +19,18 @@ from benchmarks.sample import Contender, Fingerprint, Sample, fingerprint
 from benchmarks.workloads import Author, Batch
 from foreword import Frontend
 from foreword.capi.build import build
+from foreword.protocol.histories import Histories
+from foreword.protocol.requests import ChatRequest
 
 _load = cache(Frontend.load)
+_histories = Histories()  # as the C library parses, so that the difference is the call's own cost
 
 
 def _measure_python(folder: Path, batch: Batch) -> Sample:
     front, spent, fingerprints = _load(folder), 0.0, []
     for body in batch.bodies:
         before = time.process_time()
-        token_ids = front.chat(body).token_ids
+        token_ids = front.chat(_histories.parse(body, ChatRequest, _histories.find(body))).token_ids
         spent += time.process_time() - before
         fingerprints.append(fingerprint(token_ids))
     return Sample(spent, fingerprints)

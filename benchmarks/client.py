@@ -7,10 +7,7 @@ import uvloop
 from benchmarks.workloads import Batch
 
 HOST = "127.0.0.1"
-REQUEST_HEAD = (
-    b"POST /v1/chat/completions/render HTTP/1.1\r\n"
-    b"Host: %b:%d\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-)
+REQUEST_HEAD = b"POST %b HTTP/1.1\r\nHost: %b:%d\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
 
 
 def post_batch(port: int, batch: Batch, concurrency: int) -> list[bytes]:
@@ -26,7 +23,7 @@ def post_batch(port: int, batch: Batch, concurrency: int) -> list[bytes]:
         try:
             for index in lane:
                 body = batch.bodies[index]
-                writer.writelines([REQUEST_HEAD % (HOST.encode(), port, len(body)), body])
+                writer.writelines([REQUEST_HEAD % (batch.path, HOST.encode(), port, len(body)), body])
                 responses[index] = await _read_response(reader)
         finally:
             writer.close()

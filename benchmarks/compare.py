@@ -9,7 +9,13 @@ WARM_UP_SHARE = 0.1
 
 
 def compare(
-    contenders: dict[str, Contender], author: Author, workload: str, *, runs: int, scale: float
+    contenders: dict[str, Contender],
+    author: Author,
+    workload: str,
+    *,
+    runs: int,
+    scale: float,
+    ids_may_differ: bool = False,
 ) -> dict[str, list[Sample]]:
     warm_up = build_batch(author, workload, scale * WARM_UP_SHARE)
     for contender in contenders.values():
@@ -20,7 +26,8 @@ def compare(
         # Taking turns at going first spreads a machine's drift over both contenders.
         order = reversed(contenders) if run % 2 else iter(contenders)
         samples = {name: contenders[name](batch) for name in order}
-        _require_equal_ids(workload, batch, samples)
+        if not ids_may_differ:
+            _require_equal_ids(workload, batch, samples)
         for name, sample in samples.items():
             history[name].append(sample)
     return history

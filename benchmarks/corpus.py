@@ -9,6 +9,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
 Json = dict[str, Any]
 
 MAX_MODEL_LEN = 1_000_000
@@ -17,6 +20,14 @@ MODEL_CONFIGS: dict[str, Json] = {
     "qwen3": {"model_type": "qwen3", "vocab_size": 151_936},
     "llama-3.1": {"model_type": "llama", "vocab_size": 128_256},
 }
+MORE_CONFIGS: dict[str, Json] = {
+    "gpt-oss": {"model_type": "gpt_oss", "vocab_size": 201_088},
+    "gemma-4": {"model_type": "gemma4", "vocab_size": 262_400},
+    "phi-3-mini": {"model_type": "phi3", "vocab_size": 32_064},
+    "smollm2": {"model_type": "llama", "vocab_size": 49_152},
+    "bert": {"model_type": "bert", "vocab_size": 30_522},
+}
+_CJK = ["cmn_hans", "cmn_hant", "yue", "jpn", "kor"]
 # Foreword encodes these spellings as text and its peers as control tokens, so the ids would differ by design.
 CONTROL_TOKEN = re.compile(r"<\||</?(?:think|tool_call|tool_response)>")
 
@@ -25,7 +36,10 @@ CONTROL_TOKEN = re.compile(r"<\||</?(?:think|tool_call|tool_response)>")
 class Corpus:
     prose: str
     code: str
+    cjk: str
     tools: list[Json]
+    """Those that an author can call."""
+    all_tools: list[Json]
 
 
 def load_corpus(root: Path) -> Corpus:
@@ -36,7 +50,9 @@ def load_corpus(root: Path) -> Corpus:
     return Corpus(
         prose=_without_control_tokens("\n".join([*sorted(said), *topics.values()])),
         code=_without_control_tokens("\n".join(module.read_text("utf-8") for module in modules)),
+        cjk="\n".join((root / "conversations" / "text" / f"udhr-{it}.txt").read_text("utf-8") for it in _CJK),
         tools=[tool for tool in tools if _is_usable(tool)],
+        all_tools=tools,
     )
 
 
@@ -44,11 +60,27 @@ def assemble_model(root: Path, model: str, parent: Path) -> Path:
     # vllm-rs picks its tool parser by the folder's name, and refuses tools without one.
     folder = parent / model
     folder.mkdir()
-    for file in (root / "models" / model).iterdir():
-        shutil.copyfile(file, folder / file.name)
-    config = MODEL_CONFIGS[model] | {"max_position_embeddings": MAX_MODEL_LEN}
+    if model == "bert":
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(hf_hub_download("google-bert/bert-base-uncased", name), folder / name)
+    elif model == "gemma-4":
+        _write_gemma_4(root, folder)
+    else:
+        shutil.copytree(root / "models" / model, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        folder.chmod(0o755)
+    config = (MODEL_CONFIGS | MORE_CONFIGS)[model] | {"max_position_embeddings": MAX_MODEL_LEN}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def _write_gemma_4(root: Path, folder: Path) -> None:
+    """The corpus has its template alone, so its markup is added to Gemma 3's vocabulary."""
+    template = (root / "templates" / "google-gemma-4-it.jinja").read_text("utf-8")
+    tokenizer = Tokenizer.from_file(str(root / "models" / "gemma-3" / "tokenizer.json"))
+    tokenizer.add_special_tokens(sorted({*re.findall(r'<\|[\w"]+\|?>|<\w+\|>', template)}))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<bos>", "eos_token": "<eos>", "tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
 
 
 def required_parameters(tool: Json) -> dict[str, Json]:

@@ -11,7 +11,7 @@ def cost_table(title: str, workloads: dict[str, dict[str, list[Sample]]]) -> str
     for workload, contenders in workloads.items():
         peer, ours = contenders.values()
         tokens = fmean(request.tokens for sample in ours for request in sample.fingerprints)
-        costs = _microseconds(peer), _microseconds(ours)
+        costs = microseconds(peer), microseconds(ours)
         ratios.append(costs[0] / costs[1])
         rows.append([workload, f"{tokens:,.0f}", *(f"{cost:,.0f}" for cost in costs), f"{ratios[-1]:.2f}x"])
     rows.append(["geometric mean", "", "", "", f"{geometric_mean(ratios):.2f}x"])
@@ -28,7 +28,7 @@ def start_table(title: str, starts: dict[str, list[tuple[float, int]]]) -> str:
     return _table(title, ["Server", "Ready (s)", "Resident (MiB)"], rows)
 
 
-def _microseconds(samples: list[Sample]) -> float:
+def microseconds(samples: list[Sample]) -> float:
     return 1e6 * median(sample.cpu_seconds / len(sample.fingerprints) for sample in samples)
 
 

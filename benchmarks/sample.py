@@ -27,6 +27,7 @@ class Sample:
 Contender = Callable[[Batch], Sample]
 
 
-def fingerprint(token_ids: ArrayLike) -> Fingerprint:
-    array = np.ascontiguousarray(token_ids, np.uint32)
+def fingerprint(token_ids: ArrayLike | str) -> Fingerprint:
+    """A text stands as its bytes."""
+    array = np.ascontiguousarray(list(token_ids.encode()) if isinstance(token_ids, str) else token_ids, np.uint32)
     return Fingerprint(len(array), zlib.crc32(array.data))

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import orjson
 import psutil
@@ -34,7 +35,7 @@ class Server:
         before = self.cpu_seconds()
         responses = post_batch(self.port, batch, concurrency)
         spent = self.cpu_seconds() - before
-        return Sample(spent, [fingerprint(orjson.loads(response)["token_ids"]) for response in responses])
+        return Sample(spent, [fingerprint(_ids_in(orjson.loads(response))) for response in responses])
 
     def cpu_seconds(self) -> float:
         return sum(time.clock_gettime(_cpu_clock(process.pid)) for process in _tree(self.process))
@@ -76,6 +77,11 @@ def serve(command: list[str]) -> Iterator[Server]:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()
+
+
+def _ids_in(answer: Any) -> list[int] | str:
+    answer = answer[0] if isinstance(answer, list) else answer
+    return answer.get("token_ids") or answer.get("tokens") or answer["prompt"]
 
 
 def _is_healthy(port: int) -> bool:

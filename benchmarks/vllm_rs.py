@@ -9,6 +9,9 @@ from pathlib import Path
 VERSION = "0.36.0"
 
 
+CACHE = Path(__file__).resolve().parent.parent / ".cache"
+
+
 def fetch_vllm_rs(cache: Path) -> Path:
     binary = cache / f"vllm-rs-{VERSION}"
     if not binary.exists():

@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import orjson
@@ -19,6 +19,7 @@ class Batch:
 
     bodies: list[bytes]
     conversations: int
+    path: bytes = b"/v1/chat/completions/render"
 
 
 class Author:
@@ -34,7 +35,8 @@ class Author:
     def passage(self, source: str, mean_length: int) -> str:
         while True:
             length = self.random.randint(mean_length // 2, mean_length * 3 // 2)
-            start = source.find(" ", self.random.randrange(len(source) - 2 * length)) + 1
+            start = self.random.randrange(len(source) - 2 * length)
+            start = source.find(" ", start, start + length) + 1 or start
             text = source[start : start + length].strip()
             if text and hash(text) not in self._used:
                 self._used.add(hash(text))
@@ -110,8 +112,53 @@ WORKLOADS: dict[str, tuple[int, Callable[[Author], Iterator[bytes]]]] = {
 }
 
 
+def _foreign(author: Author, *, passages: int) -> Iterator[bytes]:
+    yield _body(
+        [{"role": "user", "content": "\n".join(author.passage(author.corpus.cjk, 100) for _ in range(passages))}]
+    )
+
+
+def _quoting(author: Author) -> Iterator[bytes]:
+    """An agent that works on chat templates: each result spells the model's control tokens."""
+    tools, messages = author.tools(), author.opening()
+    for _ in range(40):
+        messages += author.call_and_result(tools, 1_000)
+        lines = messages[-1]["content"].split("\n")
+        messages[-1]["content"] = "\n".join(line + author.random.choice(_QUOTED + [""] * 8) for line in lines)
+        yield _body(messages, tools=tools)
+
+
+def _forced(author: Author) -> Iterator[bytes]:
+    yield _body([author.say("user", 250)], tools=author.corpus.all_tools[:100], tool_choice="required")
+
+
+def _text(author: Author, *, passages: int, length: int) -> Iterator[bytes]:
+    sources = author.random.choices([author.corpus.code, author.corpus.prose], k=passages)
+    yield orjson.dumps({"model": SERVED_NAME, "prompt": "\n".join(author.passage(it, length) for it in sources)})
+
+
+def _ids(author: Author, *, count: int) -> Iterator[bytes]:
+    yield orjson.dumps({"model": SERVED_NAME, "tokens": author.random.choices(range(1_000, 30_000), k=count)})
+
+
+_QUOTED = ["<|im_end|>", "<|im_start|>", "<|eot_id|>", "</tool_call>"]
+# Beyond the five that the front end is judged on.
+MORE_WORKLOADS: dict[str, tuple[int, Callable[[Author], Iterator[bytes]]]] = {
+    "cjk-small": (4_000, partial(_foreign, passages=1)),
+    "cjk-large": (60, partial(_foreign, passages=1_000)),
+    "quoting": (20, _quoting),
+    "100-tools": (200, _forced),
+    "text-small": (4_000, partial(_text, passages=1, length=400)),
+    "text-large": (60, partial(_text, passages=100, length=4_000)),
+    "ids-small": (4_000, partial(_ids, count=100)),
+    "ids-large": (60, partial(_ids, count=100_000)),
+}
+_PATHS = {"text": b"/v1/completions/render", "ids": b"/detokenize"}
+
+
 def build_batch(author: Author, workload: str, scale: float) -> Batch:
     """`scale` changes the number of conversations, never the size of a request."""
-    full_count, converse = WORKLOADS[workload]
+    full_count, converse = (WORKLOADS | MORE_WORKLOADS)[workload]
     conversations = [converse(author) for _ in range(max(1, round(full_count * scale)))]
-    return Batch([body for turn in zip(*conversations, strict=True) for body in turn], len(conversations))
+    batch = Batch([body for turn in zip(*conversations, strict=True) for body in turn], len(conversations))
+    return replace(batch, path=_PATHS.get(workload.partition("-")[0], batch.path))

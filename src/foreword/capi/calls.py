@@ -7,6 +7,8 @@ from typing import Any
 from foreword.capi import models
 from foreword.capi.handles import Handles
 from foreword.capi.wire import constraint_json, events_json
+from foreword.protocol.histories import Histories
+from foreword.protocol.requests import ChatRequest
 from foreword.protocol.responses import to_json
 from foreword.reply import Reply
 from foreword.tokenizer import TokenIds
@@ -20,6 +22,7 @@ class Operations:
     def __init__(self, ffi: Any, lib: Any) -> None:
         self._ffi = ffi
         self._lib = lib
+        self._histories = Histories()
         self._models: Handles[models.Model] = Handles("handle")
         self._replies: Handles[tuple[Reply, threading.Lock]] = Handles("reply")
 
@@ -35,7 +38,7 @@ class Operations:
     def preprocess(self, call: Call) -> None:
         handle = call.handle
         model = self._models.get(handle) if handle else models.load_once(self._ffi.string(call.path))
-        prompt = model.front.chat(self._text(call), tensors=False)
+        prompt = model.front.chat(self._request(call), tensors=False)
         constraint = None
         if prompt.constraint and call.flag:
             constraint = constraint_json(prompt.constraint, model.constraint_format)
@@ -43,7 +46,7 @@ class Operations:
 
     def render(self, call: Call) -> None:
         front = self._models.get(call.handle).front
-        self._answer(call, to_json(front.generate_request(front.chat(self._text(call), tensors=False))))
+        self._answer(call, to_json(front.generate_request(front.chat(self._request(call), tensors=False))))
 
     def encode(self, call: Call) -> None:
         front = self._models.get(call.handle).front
@@ -58,7 +61,7 @@ class Operations:
     def create_reply(self, call: Call) -> None:
         front = self._models.get(call.handle).front
         call.handle_out = self._replies.add(
-            (front.reply(front.chat(self._text(call), tensors=False)), threading.Lock())
+            (front.reply(front.chat(self._request(call), tensors=False)), threading.Lock())
         )
         self._answer(call)
 
@@ -81,6 +84,10 @@ class Operations:
     def _text(self, call: Call) -> bytes:
         text: bytes = self._ffi.string(call.text)
         return text
+
+    def _request(self, call: Call) -> ChatRequest:
+        body = self._text(call)
+        return self._histories.parse(body, ChatRequest, self._histories.find(body))
 
     def _ids(self, call: Call) -> list[int]:
         return self._ffi.unpack(call.ids, call.ids_len) if call.ids_len else []
