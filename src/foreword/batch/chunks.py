@@ -44,11 +44,10 @@ class Converter:
         piece = Piece(len(lines))
         kept: list[Any] = []
         results = []
-        for position, line in enumerate(map(jsonl.trimmed, lines)):
-            if not line:
-                continue
-            row = jsonl.parse_line(line)
-            result = self._transform(row, is_json=True)
+        filled = {position: line for position, line in enumerate(map(jsonl.trimmed, lines)) if line}
+        rows = list(map(jsonl.parse_line, filled.values()))
+        converted = self._transform(rows, is_json=True)
+        for (position, line), row, result in zip(filled.items(), rows, converted, strict=True):
             if isinstance(result, str):
                 piece.rejected.append((position, result, line.decode(errors="backslashreplace")))
                 continue
@@ -73,9 +72,9 @@ class Converter:
         results, lines = [], []
         rows = tables.rows_of(table, self._read, unpad=True)
         copies = None if self._to_parquet else tables.rows_of(table, unpad=False)
-        for position, row in enumerate(rows):
-            copy = copies[position] if copies else None
-            result = self._transform(copy if isinstance(copy, str) else row)
+        if copies:
+            rows = [copy if isinstance(copy, str) else row for copy, row in zip(copies, rows, strict=True)]
+        for position, result in enumerate(self._transform(rows)):
             if isinstance(result, str):
                 [whole] = tables.rows_of(table.slice(position, 1), unpad=True)
                 text = "" if isinstance(whole, str) else tables.encode_row(whole).decode()
@@ -83,8 +82,8 @@ class Converter:
                 continue
             piece.count(result)
             results.append(result)
-            if copy:
-                lines.append(jsonl.extended(tables.encode_row(copy), result, self._added))
+            if copies:
+                lines.append(jsonl.extended(tables.encode_row(copies[position]), result, self._added))
         if self._to_parquet:
             kept = tables.without(table, [position for position, _, _ in piece.rejected])
             piece.output = tables.appended(kept, tables.added_columns(results, self._added))

@@ -71,6 +71,6 @@ class _Step:
             rows = [jsonl.parse_line(jsonl.trimmed(line or b"")) for line in lines]
         else:
             raise BatchError(f"json_column must be one of {', '.join(table.column_names)}.")
-        results = list(map(transform, rows))
+        results = transform(rows)
         reasons = pa.array([it if isinstance(it, str) else None for it in results], pa.string())
         return tables.appended(table, tables.added_columns(results, added) | {error: reasons})

@@ -1,7 +1,9 @@
 """One row to its ids, mask and counts. Files and Ray both come through here."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -14,6 +16,11 @@ from foreword.protocol.requests import ChatRequest, JsonObject
 
 if TYPE_CHECKING:
     from foreword.inputs.prompt import Prompt
+
+A = TypeVar("A")
+B = TypeVar("B")
+# Rows take each step together, while its code is in the processor's cache. Few, as a prompt may hold media.
+_ROWS_AT_ONCE = 32
 
 
 @dataclass(slots=True)
@@ -33,34 +40,49 @@ class Transform:
         self._added = list(settings.added.values())
         self._front = Frontend.load(settings.model, **settings.load_options)
 
-    def __call__(self, row: JsonObject | str, *, is_json: bool = False) -> Tokenized | str:
-        """The result, or the reason why there is none. A reader's reason is passed on.
+    def __call__(self, rows: Sequence[JsonObject | str], *, is_json: bool = False) -> list[Tokenized | str]:
+        """For each row the result, or the reason why there is none. A reader's reason is passed on.
 
-        `is_json` says that the row holds JSON values only, which spares a copy.
+        `is_json` says that the rows hold JSON values only, which spares a copy.
         """
-        if isinstance(row, str):
-            return row
-        place = Place("messages")
-        try:
-            refuse_clash(row, self._added)
-            request, place = read_request(row, self._settings.column)
-            return self._tokenized(request, place, is_json)
-        except ForewordError as error:
-            return place.in_row(str(error))
-        except RecursionError:
-            return "The row is nested too deeply."
+        results: list[Tokenized | str] = []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            read = _each(partial(self._read, is_json=is_json), rows[start : start + _ROWS_AT_ONCE])
+            results += _each(self._tokenized, _each(self._rendered, read))
+        return results
 
-    def _tokenized(self, request: JsonObject, place: Place, is_json: bool) -> Tokenized:
+    def _read(self, row: JsonObject, is_json: bool) -> tuple[Place, ChatRequest | JsonObject]:
+        refuse_clash(row, self._added)
+        request, place = read_request(row, self._settings.column)
         if self._settings.truncate:
             request |= {"truncate_prompt_tokens": self._settings.truncate, "truncation_side": "right"}
-        prompt = self._front.chat(_typed(request) if is_json else request, tensors=False)
+        return place, _typed(request) if is_json else request
+
+    def _rendered(self, read: tuple[Place, ChatRequest | JsonObject]) -> tuple[Place, "Prompt"]:
+        return read[0], self._front.chat(read[1], tensors=False)
+
+    def _tokenized(self, rendered: tuple[Place, "Prompt"]) -> Tokenized:
+        place, prompt = rendered
         result = Tokenized(prompt.token_ids, len(prompt.token_ids))
         if self._settings.mask:
-            result.assistant_masks = mask = _weighted_mask(prompt, request["messages"])
+            result.assistant_masks = mask = _weighted_mask(prompt, cast(ChatRequest, prompt.request).messages)
             result.num_assistant_tokens = int(np.count_nonzero(mask))
         if self._settings.notes:
             result.notes = "\n".join(map(place.in_row, prompt.notes))
         return result
+
+
+def _each(step: Callable[[A], B], items: Sequence[A | str]) -> list[B | str]:
+    """An item that fails becomes its reason. Once a row is read, its item begins with its place."""
+    results: list[B | str] = []
+    for item in items:
+        try:
+            results.append(item if isinstance(item, str) else step(item))
+        except ForewordError as error:
+            results.append(item[0].in_row(str(error)) if isinstance(item, tuple) else str(error))
+        except RecursionError:
+            results.append("The row is nested too deeply.")
+    return results
 
 
 def _typed(request: JsonObject) -> ChatRequest | JsonObject:

@@ -5,11 +5,13 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from importlib.abc import MetaPathFinder
 from itertools import chain, islice
 from typing import Any
 
@@ -78,5 +80,25 @@ def _exit_with_parent() -> None:
 
 def _convert(chunk: Any, settings: Settings, to_parquet: bool) -> Piece:
     global _converter
-    _converter = _converter or Converter(settings, to_parquet)  # here, a LoadError reaches the parent as itself
+    if _converter is None:
+        _converter = Converter(settings, to_parquet)  # here, a LoadError reaches the parent as itself
+        if to_parquet and isinstance(chunk, bytes):
+            _spare_pandas()
     return _converter(chunk)
+
+
+class _NoPandas(MetaPathFinder):
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def _spare_pandas() -> None:
+    """Arrow's first array imports pandas, which JSON rows never need. If that fails, Arrow does not try again."""
+    import pyarrow as pa
+
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pa.array([0])
+    finally:
+        sys.meta_path.remove(finder)
