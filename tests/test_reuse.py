@@ -17,6 +17,7 @@ from foreword.protocol.requests import ChatRequest
 from foreword.protocol.responses import to_json
 from foreword.server import App
 from foreword.template import LoopMemory, Template, TemplateSource, sandbox
+from foreword.tokenizer import Tokenizer
 from tests.growing import assert_as_uncached, post
 from tests.models import (
     KINDS,
@@ -124,12 +125,12 @@ def test_a_short_chat_meets_the_length_rules_each_time(load):
 
 
 def test_a_turn_costs_what_is_new_in_it(folder, monkeypatch):
+    encoded, normalized = [], []
+    encode, fit_call = Tokenizer.encode, normalizer.fit_call
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text: encoded.append(len(text)) or encode(self, text))
     front = Frontend.load(folder, max_model_len=100_000)
     app, rng = App({"m": front}), random.Random(1)
     messages = [system(PROSE[:5000]), user("go")]
-    encoded, normalized = [], []
-    encode, fit_call = front.tokenizer.encode, normalizer.fit_call
-    monkeypatch.setattr(front.tokenizer, "encode", lambda text: encoded.append(len(text)) or encode(text))
     monkeypatch.setattr(normalizer, "fit_call", lambda *it: normalized.append(it[2]) or fit_call(*it))
     for turn in range(8):
         encoded.clear(), normalized.clear()

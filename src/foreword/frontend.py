@@ -318,7 +318,7 @@ class Frontend:
             raise invalid_text_error(request) from None
         except (RecursionError, msgspec.EncodeError):
             raise RequestError("it is nested too deeply.", "messages") from None
-        prompt = Prompt(encoded.text, encoded.ids, request, (partial(renderer.notes, rendering),), encoded)
+        prompt = Prompt(rendering.text, encoded.ids, request, (partial(renderer.notes, rendering),), encoded)
         prompt.rendering = rendering
         prompt.find_origins = partial(ChatOrigins, self._origins, renderer, rendering, messages)
         if media := rendering.conversation.media:

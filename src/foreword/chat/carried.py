@@ -12,10 +12,14 @@ from foreword.template import LoopMemory
 _LEADING = 3  # a template may take this many messages, less one, off the list before it loops
 
 
+def over_messages(messages: list[JsonObject], memory: LoopMemory) -> dict[int, LoopMemory]:
+    return dict.fromkeys(map(id, messages[:_LEADING]), memory)
+
+
 class CarriedTurn:
     """A conversation as one template needs it, with room for what rendering it leaves behind."""
 
-    __slots__ = ("conversation", "loops", "surroundings")
+    __slots__ = ("conversation", "disguised", "disguised_loops", "loops", "size", "surroundings")
 
     def __init__(self, messages: Shared, traits: Traits, place: Placer) -> None:
         known: dict[int, CarriedTurn] = messages.made or {}
@@ -27,12 +31,13 @@ class CarriedTurn:
         self.surroundings: Surroundings = Surroundings(
             self.conversation.shapes, earlier.surroundings if earlier else None
         )
+        self.disguised: list[JsonObject] = earlier.disguised if earlier else []
+        """The first messages as the guard has disguised them, if it had to."""
+        self.disguised_loops: LoopMemory | None = earlier.disguised_loops if earlier else None
+        self.size = messages.size
         # A template has two sets of traits at most. Each entry keeps its own alive, so no id is used again.
         other = [entry for entry in known.items() if entry[1] is not earlier][-1:]
         messages.made = dict([*other, (id(traits), self)])
-
-    def memories(self) -> dict[int, LoopMemory]:
-        return dict.fromkeys(map(id, self.conversation.messages[:_LEADING]), self.loops)
 
 
 class CarriedTools:

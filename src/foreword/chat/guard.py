@@ -1,7 +1,7 @@
 """Keeps a request's text from becoming control tokens.
 
-Most prompts are settled by their tally (see `template/tally.py`). The rest are rendered again with traced strings,
-which tell the occurrences that the template wrote from those that the request had a hand in.
+Most prompts are settled by their tally (see `template/tally.py`). Most others are by `disguise.py`. The rest are
+rendered again with traced strings, which tell the template's occurrences from those that the request had a hand in.
 """
 
 from bisect import bisect_right
@@ -14,7 +14,7 @@ from foreword.protocol.requests import JsonObject
 from foreword.template import Path, spans_of, trace
 from foreword.tokenizer import ControlTokens, Occurrence, TokenIds, Tokenizer
 
-_MAY_HOLD_MARKERS = ("assistant", "system")
+MAY_HOLD_MARKERS = ("assistant", "system")
 
 
 def trace_variables(variables: JsonObject, from_request: Set[str]) -> JsonObject:
@@ -40,7 +40,7 @@ def genuine_occurrences(
     def may_hold_markers(path: Path) -> bool:
         if len(path) < 3 or path[0] != "messages" or path[2] != "content":
             return False
-        return messages[int(path[1])]["role"] in _MAY_HOLD_MARKERS
+        return messages[int(path[1])]["role"] in MAY_HOLD_MARKERS
 
     def is_genuine(found: Occurrence) -> bool:
         nonlocal forged

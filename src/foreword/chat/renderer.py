@@ -11,8 +11,9 @@ import msgspec
 from foreword.cache import BoundedCache
 from foreword.chat import markup
 from foreword.chat.audit import Verdict, Witness, way_out
-from foreword.chat.carried import CarriedTools, CarriedTurn
+from foreword.chat.carried import CarriedTools, CarriedTurn, over_messages
 from foreword.chat.continuation import end_of_prefill, tag_final_message
+from foreword.chat.disguise import Disguise
 from foreword.chat.guard import genuine_occurrences, has_more_controls, trace_variables
 from foreword.chat.messages import Conversation, Shape
 from foreword.chat.precedents import Precedents, Surroundings
@@ -54,9 +55,8 @@ class Rendering(msgspec.Struct, gc=False):
     settings: JsonObject
     variables: JsonObject
     setting_notes: Sequence[str] = ()
-    surroundings: Surroundings | None = None
-    repeated: str = ""
-    """What the template wrote for the tools, if it did so for an earlier request too."""
+    carried: CarriedTurn | None = None
+    carried_tools: CarriedTools | None = None
 
 
 class Renderer:
@@ -133,7 +133,7 @@ class Renderer:
         traits, tools = self.prober.traits, request.tools
         settings, notes = self._settings(request)
         variables = {**self._base, **settings, "messages": conversation.messages, "documents": request.documents}
-        memories = carried.memories() if carried else {}
+        memories = over_messages(conversation.messages, carried.loops) if carried else {}
         known_tools = None
         if type(tools) is Shared and tools:
             known_tools = CarriedTools(tools, traits)
@@ -145,26 +145,53 @@ class Renderer:
         if request.continue_final_message:
             variables["messages"] = tag_final_message(conversation.messages)
         text, tally = self._text(variables, request, memories)
-        rendering = Rendering(self, text, tally, request, conversation, settings, variables, notes)
-        if carried:
-            rendering.surroundings = carried.surroundings
         if known_tools and type(tools) is Shared:
-            tools.made, rendering.repeated = known_tools, known_tools.loops.repeated  # only now: other threads read it
-        return rendering
+            tools.made = known_tools  # only now, as other threads read it
+        return Rendering(self, text, tally, request, conversation, settings, variables, notes, carried, known_tools)
 
     def encode(self, rendering: Rendering) -> Encoded:
-        messages = rendering.variables["messages"]
-        encoded = self._turns.encode(rendering.text, messages, rendering.request.cache_salt, rendering.repeated)
+        """Its text may be disguised. The prompt's is that of `rendering`."""
+        messages, salt = rendering.variables["messages"], rendering.request.cache_salt
+        was_disguised = rendering.carried and rendering.carried.disguised
+        if was_disguised and (disguised := self._encode_disguised(rendering)):
+            return disguised
+        repeated = rendering.carried_tools.loops.repeated if rendering.carried_tools else ""
+        encoded = self._turns.encode(rendering.text, messages, salt, repeated)
         if encoded.weight == rendering.tally or self._options.allow_control_tokens:
             return encoded
+        if not was_disguised and (disguised := self._encode_disguised(rendering)):
+            return disguised
         traced = self.traced(rendering)
         if traced != rendering.text:  # the template prints the time, which has moved on
-            encoded = self._turns.encode(str.__str__(traced), messages, rendering.request.cache_salt)
+            rendering.text = str.__str__(traced)
+            encoded = self._turns.encode(rendering.text, messages, salt)
         genuine, is_forged = genuine_occurrences(traced, messages, self.controls, lambda: self.markers)
         if not is_forged and not has_more_controls(encoded.ids, genuine, self._tokenizer, self.controls):
             return encoded
         ids = self._tokenizer.encode_guarded(encoded.text, self.controls, genuine)
         return Encoded(encoded.text, ids, self.controls.weigh_ids(ids))
+
+    @cached_property
+    def _disguise(self) -> Disguise:
+        return Disguise(self._tokenizer, self.controls, self.markers, self.template.source.literals)
+
+    def _encode_disguised(self, rendering: Rendering) -> Encoded | None:
+        request, carried, tools = rendering.request, rendering.carried, rendering.carried_tools
+        known, memories = carried.disguised if carried else [], {}
+        messages = [*known, *map(self._disguise.message, rendering.conversation.messages[len(known) :])]
+        if not known and messages == rendering.conversation.messages:
+            return None
+        if carried:
+            carried.disguised, carried.disguised_loops = messages, LoopMemory(carried.disguised_loops, carried.size)
+            memories = over_messages(messages, carried.disguised_loops)
+        if tools:
+            memories[id(tools.fitted[0])] = LoopMemory(tools.loops, 0)
+        try:
+            sent = tag_final_message(messages) if request.continue_final_message else messages
+            disguised, tally = self._text({**rendering.variables, "messages": sent}, request, memories)
+        except RequestError:
+            return None
+        return self._disguise.encode(rendering.text, disguised, tally, messages, request.cache_salt)
 
     def for_other_texts(self, rendering: Rendering) -> Callable[[list[JsonObject]], list[int] | None] | None:
         """What gives the ids of the same request with other texts, for messages that hold a role and a text alone.
@@ -251,7 +278,8 @@ class Renderer:
         if not lost and (len(conversation.shapes) <= _FEW_MESSAGES or conversation.has_other_parts):
             lost = self._verdict(rendering).lost
         elif not lost:
-            setting, surroundings = _setting(rendering), rendering.surroundings or Surroundings(conversation.shapes)
+            setting, carried = _setting(rendering), rendering.carried
+            surroundings = carried.surroundings if carried else Surroundings(conversation.shapes)
             if self._precedents.cover(setting, surroundings):
                 return
             verdict = self._verdict(rendering)

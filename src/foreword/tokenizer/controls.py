@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ class Occurrence(NamedTuple):
     token: str
 
 
+_occurrence: Callable[[tuple[int, int, str]], Occurrence] = partial(tuple.__new__, Occurrence)  # without Python code
+
+
 class ControlTokens:
     def __init__(self, ids: Mapping[str, int], vocab_size: int, conditional: Set[str] = frozenset()) -> None:
         """`conditional` has the tokens that a text may spell without getting their id."""
@@ -28,7 +32,8 @@ class ControlTokens:
         # Vocabularies have thousands of these: one pattern of them all would be slow to build and to run.
         lengths = defaultdict(set)
         for token in ids:
-            lengths[token[:1]].add(len(token))
+            for size in range(1, _PREFIX + 1):
+                lengths[token[:size]].add(len(token))
         self._lengths = {first: sorted(sizes, reverse=True) for first, sizes in lengths.items()}
         self._starts = re.compile("|".join(map(re.escape, sorted({token[:_PREFIX] for token in ids}))) or "(?!)")
         self._weights = {id: id + _UNIT for id in ids.values()}
@@ -47,13 +52,13 @@ class ControlTokens:
         while match := self._starts.search(text, position):
             start = match.start()
             position = start + 1
-            for length in self._lengths[text[start]]:
+            for length in self._lengths[match[0]]:
                 token = text[start : start + length]
                 if token in self.tokens:
-                    found = Occurrence(start, start + len(token), token)
+                    found = _occurrence((start, start + len(token), token))
                     if accept is None or accept(found):
                         yield found
-                        position = found.end
+                        position = start + len(token)
                         break
 
     def weight(self, token: str) -> int:

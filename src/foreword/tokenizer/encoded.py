@@ -1,6 +1,7 @@
 """A text with its ids, which another text can take over in part: a turn then costs what is new in it."""
 
 import re
+from collections.abc import Callable, Set
 from itertools import pairwise
 from sys import getsizeof
 
@@ -57,15 +58,23 @@ class Passage(msgspec.Struct, gc=False, eq=False):
 class ResumingEncoder:
     """What is known beforehand is only a hint: the ids are those of the whole text in any case."""
 
-    def __init__(self, tokenizer: Tokenizer, controls: ControlTokens) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        controls: ControlTokens,
+        ids_of: Callable[[str], TokenIds] | None = None,
+        unspelled: Set[str] = frozenset(),
+    ) -> None:
+        """`ids_of` replaces plain encoding. It may give the ids of `unspelled` tokens for other text."""
+        self._ids_of = ids_of or tokenizer.encode
         self._tokenizer = tokenizer
         self._controls = controls
         self.is_fast = tokenizer.is_fast
-        self._joints = _joints(tokenizer, controls)
+        self._joints = {id: text for id, text in _joints(tokenizer, controls).items() if text not in unspelled}
         self._margin = _MARGIN + max(map(len, tokenizer.added), default=0)
 
     def encode(self, text: str) -> Encoded:
-        ids = self._tokenizer.encode(text)
+        ids = self._ids_of(text)
         return Encoded(text, ids, self._controls.weigh_ids(ids))
 
     def resume(self, text: str, earlier: Encoded) -> Encoded | None:
@@ -109,7 +118,7 @@ class ResumingEncoder:
         if len(ends) < 2 or not self._tokenizer.splits_words:
             return None
         head, inside, tail = map(self.encode, (text[: ends[0]], text[ends[0] : ends[-1]], text[ends[-1] :]))
-        if not np.array_equal(np.concatenate((head.ids, inside.ids, tail.ids)), self._tokenizer.encode(text)):
+        if not np.array_equal(np.concatenate((head.ids, inside.ids, tail.ids)), self._ids_of(text)):
             return None
         return Passage(text, ends[0], inside, memoryview(_json(inside.ids)[1:-1] + b",")) if len(inside.ids) else None
 
@@ -118,7 +127,7 @@ class ResumingEncoder:
         if position < 0 or not text.startswith(passage.text, position):
             return self.encode(text)
         start, inside = position + passage.start, passage.inside
-        head, tail = self._tokenizer.encode(text[:start]), self._tokenizer.encode(text[start + len(inside.text) :])
+        head, tail = self._ids_of(text[:start]), self._ids_of(text[start + len(inside.text) :])
         ids = np.concatenate((head, inside.ids, tail))
         known = (len(head), len(ids) - len(tail), passage.json) if len(tail) else None
         return Encoded(text, ids, self._controls.weigh_ids(ids), known)
