@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from foreword import Frontend
 from foreword.chat import messages as normalizer
 from foreword.chat.precedents import Surroundings
+from foreword.chat.renderer import Renderer
 from foreword.protocol.histories import Histories
 from foreword.protocol.parsing import parse_request
 from foreword.protocol.requests import ChatRequest
@@ -18,7 +19,7 @@ from foreword.protocol.responses import to_json
 from foreword.server import App
 from foreword.template import LoopMemory, Template, TemplateSource, sandbox
 from foreword.tokenizer import Tokenizer
-from tests.growing import assert_as_uncached, post
+from tests.growing import assert_as_uncached, post, uncached
 from tests.models import (
     KINDS,
     TOOLS_TEMPLATE,
@@ -248,3 +249,22 @@ def test_a_date_in_a_template_is_never_remembered(load, monkeypatch):
         for sent in (messages, messages[-2:]):
             expected = "".join(f"<|turn|>{Clock.day}{it['content']}" for it in sent)
             assert post(app, to_json({"messages": sent}))[1]["token_ids"] == oracle_ids(expected)
+
+
+@settings(max_examples=15)
+@given(rng=st.integers(0, 2**32).map(random.Random))
+def test_a_conversation_that_quotes_control_tokens_gets_the_ids_of_tracing(served, rng):
+    quoted = ["<|end|>", "<|turn|>", "<think>", "</think>", "<tool_call>", "<result>", "<|", "end|>", "\uf500", " a"]
+    app, front = served
+    messages = [system(PROSE[:4500]), user("go")]
+    for turn in range(6):
+        texts = ["".join(rng.choices(quoted, [9] * 7 + [3, 0.2, 30], k=4)) for _ in range(3)]
+        messages += [
+            assistant(texts[0], tool_calls=[call({texts[1]: texts[1]}, id=f"c{turn}")]),
+            result(texts[2], f"c{turn}"),
+        ]
+        body = to_json({"messages": messages})
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Renderer, "_encode_disguised", lambda *_: None)
+            expected = uncached(front, body)
+        assert post(app, body) == expected

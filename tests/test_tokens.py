@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from foreword import Frontend, RequestError
 from foreword.cache import BoundedCache
 from foreword.protocol.responses import to_json
+from foreword.tokenizer import Tokenizer
 from tests.models import KINDS, PLAIN_TEMPLATE, assistant, definition, oracle, oracle_ids, user, write_model
 
 TEXT = "The quick brown fox jumps over the lazy dog"
@@ -148,12 +149,13 @@ def test_a_growing_conversation_equals_fresh_renders(load, kind, turns):
             assert resumed.token_ids.tolist() == oracle_ids(resumed.text, kind)
 
 
-def test_a_turn_encodes_only_what_is_new(load, monkeypatch):
-    front = load(max_model_len=10**6)
-    messages = [user(TEXT * 2000)]
+def test_a_turn_encodes_only_what_is_new(folder, monkeypatch):
+    encode, lengths = Tokenizer.encode, []
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
+    front = Frontend.load(folder, max_model_len=10**6)
+    messages = [user(TEXT * 4000)]
     front.chat({"messages": messages})
-    encode, lengths = front.tokenizer.encode, []
-    monkeypatch.setattr(front.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    lengths.clear()
     for salt in (None, "other"):
         front.chat({"messages": [*messages, assistant("ok"), user("more")], "cache_salt": salt})
-    assert lengths[0] < 100 < len(TEXT) * 2000 < lengths[1]
+    assert lengths[0] < 100 < len(TEXT) * 4000 < lengths[1]

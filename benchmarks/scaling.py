@@ -1,0 +1,189 @@
+"""Measure growth with the input, a small request's wait beside huge ones, two workers, and `--help`. Linux only."""
+
+import argparse
+import http.client
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median, quantiles
+
+import orjson
+
+from benchmarks.client import HOST, post_batch
+from benchmarks.corpus import Corpus, Json, assemble_model, load_corpus
+from benchmarks.servers import serve
+from benchmarks.workloads import SERVED_NAME, Author, Batch, build_batch
+from foreword import Frontend
+
+Work = Callable[[], object]
+_CONTEXT = 10_000_000
+
+
+def _document(author: Author, pages: int) -> Json:
+    sources = author.random.choices([author.corpus.code, author.corpus.prose], k=pages)
+    return {"messages": [{"role": "user", "content": "\n\n".join(author.passage(it, 4_000) for it in sources)}]}
+
+
+def _run(author: Author, turns: int, quoted: str = "") -> Json:
+    tools, messages = author.tools(), author.opening()
+    for _ in range(turns):
+        messages += author.call_and_result(tools, 1_000)
+        messages[-1]["content"] += quoted
+    return {"messages": messages, "tools": tools}
+
+
+def _forced(author: Author, count: int) -> Json:
+    functions = [
+        {**it["function"], "name": f"f{author.random.getrandbits(40)}"}
+        for it in author.corpus.tools[:10] * (count // 10)
+    ]
+    tools = [{"type": "function", "function": function} for function in functions]
+    return {"messages": [author.say("user", 100)], "tools": tools, "tool_choice": "required"}
+
+
+def _rendering(front: Frontend, request: Json) -> Work:
+    body = orjson.dumps(request)
+    return lambda: front.generate_request(front.chat(body))
+
+
+def _masking(front: Frontend, request: Json) -> Work:
+    return lambda: (front.chat(request).assistant_mask, front.chat(request).spans)
+
+
+def _replying(front: Frontend, author: Author, pages: int) -> Work:
+    ids = front.encode(_document(author, pages)["messages"][0]["content"]).tolist()
+    reply = front.reply(front.chat(_run(author, 0)))
+    return lambda: [reply.feed([token_id]) for token_id in ids]
+
+
+# Each takes a factor on its size.
+GROWING: dict[str, Callable[[Frontend, Author, int], Work]] = {
+    "One message of 400 KB": lambda front, author, size: _rendering(front, _document(author, 100 * size)),
+    "400 messages": lambda front, author, size: _rendering(front, _run(author, 200 * size)),
+    "The same, quoting control tokens": lambda front, author, size: _rendering(
+        front, _run(author, 200 * size, "<|im_end|>")
+    ),
+    "The same, with masks and spans": lambda front, author, size: _masking(front, _run(author, 200 * size)),
+    "100 tools, one of them required": lambda front, author, size: _rendering(front, _forced(author, 100 * size)),
+    "A reply of 10,000 tokens": lambda front, author, size: _replying(front, author, 10 * size),
+}
+
+
+def _status_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def _cost(folder: Path, corpus: Corpus, case: str, size: int) -> tuple[float, float]:
+    """The median CPU time of five new inputs, and the most memory that one of them took."""
+    front, author, costs = Frontend.load(folder, max_model_len=_CONTEXT), Author(corpus, size), []
+    for _ in range(6):
+        work = GROWING[case](front, author, size)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        resident, before = _status_bytes("VmRSS"), time.process_time()
+        work()
+        costs.append((time.process_time() - before, _status_bytes("VmHWM") - resident))
+    return median(seconds for seconds, _ in costs[1:]), max(memory for _, memory in costs[1:])
+
+
+def growth(folder: Path, corpus: Corpus) -> None:
+    print("| Input | Time (ms) | At ten times | Ratio | Memory (MiB) | At ten times |\n|---|" + "---:|" * 5)
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed memory is given back, and a peak can be seen
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as worker:
+        for case in GROWING:
+            (short, little), (long, much) = (
+                worker.submit(_cost, folder, corpus, case, size).result() for size in (1, 10)
+            )
+            times = f"{short * 1e3:.1f} | {long * 1e3:.0f} | {long / short:.1f}"
+            print(f"| {case} | {times} | {little / 2**20:.1f} | {much / 2**20:.0f} |", flush=True)
+    del os.environ["MALLOC_MMAP_THRESHOLD_"]
+
+
+def _command(folder: Path, workers: int = 1) -> list[str]:
+    flags = ["--served-model-name", SERVED_NAME, "--max-model-len", str(_CONTEXT), "--workers", str(workers)]
+    return [sys.executable, "-m", "foreword", "serve", str(folder), *flags]
+
+
+def _waits(port: int, bodies: list[bytes]) -> list[float]:
+    connection, waits = http.client.HTTPConnection(HOST, port), []
+    for body in bodies:
+        before = time.perf_counter()
+        connection.request("POST", "/v1/chat/completions/render", body)
+        response = connection.getresponse()
+        assert response.read() and response.status == 200
+        waits.append(time.perf_counter() - before)
+        time.sleep(0.002)
+    return waits
+
+
+def latency(folder: Path, corpus: Corpus) -> None:
+    author = Author(corpus, 0)
+    small = build_batch(author, "chat", 0.4).bodies
+    for name, make in (
+        ("one message", lambda: _document(author, 1_100)),
+        ("7,000 messages", lambda: _run(author, 3_500)),
+    ):
+        huge, done, tokens = Batch([orjson.dumps(make()) for _ in range(4)], 2), threading.Event(), []
+
+        def press(port: int, huge: Batch = huge, done: threading.Event = done, tokens: list[int] = tokens) -> None:
+            while not done.is_set():
+                tokens += [answer.count(b",", 0, answer.find(b"]")) for answer in post_batch(port, huge, 2)]
+
+        with serve(_command(folder)) as server, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
+            client.submit(_waits, server.port, small[:20]).result()
+            presser = threading.Thread(target=press, args=[server.port])
+            presser.start()
+            waits = client.submit(_waits, server.port, small).result()
+            done.set()
+            presser.join()
+        figures = f"median {median(waits) * 1e3:.1f} ms, 99th percentile {quantiles(waits, n=100)[-1] * 1e3:.1f} ms"
+        print(
+            f"Beside {len(tokens)} requests of {name} and {min(tokens):,} tokens, two at a time: {figures}", flush=True
+        )
+
+
+def workers(folder: Path, corpus: Corpus) -> None:
+    author, rates = Author(corpus, 0), []
+    for count in (1, 2):
+        with serve(_command(folder, count)) as server:
+            time.sleep(3 * (count - 1))  # the first to be ready answers the health check
+            runs = []
+            for _ in range(4):
+                batch = build_batch(author, "unseen", 3)
+                started = time.perf_counter()
+                post_batch(server.port, batch, 16)
+                runs.append(len(batch.bodies) / (time.perf_counter() - started))
+            rates.append(median(runs[1:]))
+    print(f"`unseen`: {rates[0]:.0f} a second with one worker, {rates[1]:.0f} with two: {rates[1] / rates[0]:.2f}x")
+
+
+def start(*_: object) -> None:
+    seconds = []
+    for _run_number in range(21):
+        before = time.perf_counter()
+        subprocess.run([Path(sys.executable).with_name("foreword"), "--help"], check=True, stdout=subprocess.DEVNULL)
+        seconds.append(time.perf_counter() - before)
+    print(f"`foreword --help`: {median(seconds) * 1e3:.0f} ms")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (growth, latency, workers, start)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
+    chosen = parser.parse_args().parts
+    root = Path(os.environ["FOREWORD_TEST_DATA"], "corpus")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, corpus = assemble_model(root, "qwen3", Path(scratch)), load_corpus(root)
+        for name in chosen:
+            parts[name](folder, corpus)
+
+
+if __name__ == "__main__":
+    main()
