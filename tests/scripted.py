@@ -103,14 +103,15 @@ class ScriptedEngine:
                 if self.keeps_requests:
                     self.requests.append(body)
                     self.headers.append(headers)
+                script = self.script  # an answer that outlives its script must not count for the next
                 self.running += 1
                 try:
                     await self._answer(start.split()[1], body, reader, writer)
                 except OSError:
-                    self.aborted += 1
+                    self.aborted += script is self.script
                     raise
                 finally:
-                    self.running -= 1
+                    self.running -= script is self.script
         writer.transport.abort()
 
     async def _answer(self, path, body, reader, writer):

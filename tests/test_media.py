@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import subprocess
 import sys
 import time
@@ -32,6 +33,7 @@ from tests.models import (
     text_parts,
     user,
     write_model,
+    write_vision_model,
 )
 from tests.sounds import moving_frames, tone, video_bytes, wav_bytes
 
@@ -40,7 +42,7 @@ WHITE = (255, 255, 255)
 
 
 def chat(front, *parts, **fields):
-    return front.chat({"messages": [user(list(parts))], **fields})
+    return front.chat({"messages": [user(list(parts))], **fields}, tensors=True)
 
 
 def refusal(front, *parts, **fields):
@@ -218,6 +220,11 @@ print(foreword.Frontend.load({str(vision_folder)!r}).prepare({{"prompt": "<|imag
             "total": {"requests": 4, "queries": 7, "hits": 2, "cleared": True},
             "since_last_read": {"requests": 1, "queries": 1, "hits": 0, "cleared": True},
         }
+
+    def test_a_render_processes_an_item_once(self, vision_folder):
+        front = Frontend.load(vision_folder)
+        front.generate_request(front.chat({"messages": [user([image_part(noise())])]}))
+        assert front.media_cache_stats()["total"]["queries"] == 1
 
     def test_reusing_a_buffer_does_not_poison_the_cache(self, seeing):
         def prepared(image, salt, **options):
@@ -442,3 +449,19 @@ class TestFiles:
     @pytest.mark.parametrize("data", [b"%PDF-1.7", b"\x89PNG", b"a\0"])
     def test_others_are_refused(self, front, data):
         assert refusal(front, self.part(data)).param == "messages[0].content[0].file"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "option", "kind"),
+    [
+        ("LlavaForConditionalGeneration", None, "uint8"),
+        ("AriaForConditionalGeneration", None, "float32"),
+        ("LlavaForConditionalGeneration", False, "float32"),
+    ],
+)
+def test_pixels_have_the_form_that_vllm_expects_of_the_architecture(tmp_path, architecture, option, kind):
+    config = write_vision_model(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [architecture]}))
+    front = Frontend.load(tmp_path, mm_device_do_normalize=option)
+    data = front.generate_request(chat(front, image_part(noise()))).features["kwargs_data"]["image"][0]
+    assert msgspec.msgpack.decode(base64.b64decode(data))["pixel_values"]["data"][0] == kind

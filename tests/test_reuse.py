@@ -268,3 +268,40 @@ def test_a_conversation_that_quotes_control_tokens_gets_the_ids_of_tracing(serve
             patch.setattr(Renderer, "_encode_disguised", lambda *_: None)
             expected = uncached(front, body)
         assert post(app, body) == expected
+
+
+@settings(max_examples=15)
+@given(rng=st.integers(0, 2**32).map(random.Random))
+def test_short_completions_that_differ_in_their_texts(served, rng):
+    app, front = served
+    fields = rng.choice(
+        [
+            {},
+            {"add_special_tokens": False},
+            {"do_lower_case": True},
+            {"split_special_tokens": True},
+            *FIELDS[:2],
+            {"truncate_prompt_tokens": 9},
+        ]
+    )
+    for _ in range(6):
+        request = {"prompt": rng.choice(["", "", "<s>", *ODD]) + prose(rng, 60), "model": "m", **fields}
+        expected = json.loads(to_json([front.generate_request(front.completion(request)[0], "cmpl-x")]))
+        assert post(app, to_json(request), "/v1/completions/render") == (200, expected)
+
+
+def test_a_remembered_constraint_is_that_of_the_request(speaking):
+    front = speaking("hermes", max_model_len=100_000)
+    app, named = App({"m": front}), {"type": "function", "function": {"name": "f1"}}
+    wishes = [
+        {},
+        {"tool_choice": "required"},
+        {"tool_choice": named},
+        {"parallel_tool_calls": False},
+        {"response_format": {"type": "json_object"}},
+    ]
+    outputs = set()
+    for wish, seed in [(wish, seed) for wish in wishes for seed in (6, 7)] * 2:
+        answer = assert_as_uncached(app, front, to_json({"messages": [user("hi")], "tools": tools(0, seed), **wish}))
+        outputs.add(str(answer["sampling_params"].get("structured_outputs")))
+    assert len(outputs) == 8

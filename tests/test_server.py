@@ -64,6 +64,8 @@ def test_sampling_settings(client):
     params = client.post(RENDER, json=HI | settings).json()["sampling_params"]
     assert [params[key] for key in ("temperature", "stop", "max_tokens", "logprobs")] == [0, ["x"], 9, 0]
     assert params["logit_bias"] == {"5": 1}
+    params = client.post(RENDER, json=HI | {"top_p": 0, "logit_bias": {"5": -1000}}).json()["sampling_params"]
+    assert [params[key] for key in ("top_p", "top_k", "logit_bias")] == [1, 1, {"5": -100}]
 
 
 def test_completions_and_detokenize(client):

@@ -1,24 +1,28 @@
 """Joins a model's templates to its replies: the format that each implies, constraints in it, and derendering."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import msgspec
 
+from foreword.cache import BoundedCache
 from foreword.chat.renderer import Renderer
 from foreword.chat.templates import ChatTemplates
 from foreword.chat.tools import check_tools
 from foreword.checkpoint import Checkpoint
-from foreword.constraints.constraint import Constraint
+from foreword.constraints.constraint import Constraint, ConstraintFormat
 from foreword.constraints.demands import read_demands
 from foreword.errors import RequestError
 from foreword.formats.response_template import from_response_template
 from foreword.formats.start import ReplyStart, reply_start
 from foreword.formats.syntax import ReplyFormat
 from foreword.inputs.prompt import Prompt
+from foreword.protocol.histories import Shared
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest, DerenderRequest, Generated
 from foreword.protocol.requests import ChatFields, ChatRequest, CompletionRequest, Count, JsonObject, PromptRequest
+from foreword.protocol.responses import to_json
 from foreword.reply import derender
 from foreword.reply.choices import ChoiceWriter, Echo, echo_of
 from foreword.reply.choose import Evidence, choose_format
@@ -27,6 +31,8 @@ from foreword.reply.replies import HOLD, Replies
 from foreword.reply.reply import Reply
 from foreword.tokenizer import ControlTokens, Tokenizer
 
+CONSTRAINTS_CACHE_BYTES = 64 << 20
+_BYTES_PER_CHARACTER = 24  # as parsed JSON, and as a grammar
 _PLAIN, _FRESH = ReplyFormat(), ReplyStart()
 _ANY_QUESTION = ChatRequest(messages=[{"role": "user", "content": "?"}])
 _PROMPT_END = 64  # tokens
@@ -41,7 +47,10 @@ class Answers:
         templates: ChatTemplates,
         eos_ids: Sequence[int],
         wanted: ReplyFormat | None,
+        form: ConstraintFormat,
     ) -> None:
+        self._form: ConstraintFormat = form
+        self._constraints: BoundedCache[Hashable, tuple[Constraint | None]] = BoundedCache(CONSTRAINTS_CACHE_BYTES)
         self._tokenizer = tokenizer
         self._templates = templates
         self._wanted = wanted
@@ -90,6 +99,29 @@ class Answers:
 
     def constraint(self, prompt: Prompt) -> Constraint | None:
         request = prompt.request
+        if not isinstance(request, ChatFields) or type(tools := request.tools) is not Shared:
+            return self._constraint(request, prompt.text)
+        # Shared tools come again, and no caller of the library holds what is made of them.
+        wishes = to_json(
+            [
+                request.tool_choice,
+                request.parallel_tool_calls,
+                request.response_format,
+                request.structured_outputs,
+                request.cache_salt,
+            ]
+        )
+        start = self._start(request, prompt.text)
+        key = tools.json, wishes, self._templates.choose(request).template.source.text, start
+        if (known := self._constraints.get(key)) is None:
+            known = (self._constraint(request, prompt.text),)
+            with suppress(RequestError):  # another form may still be possible
+                built = len(to_json(known[0].for_engine(self._form))) if known[0] else 0
+                size = _BYTES_PER_CHARACTER * (len(tools.json) + len(wishes) + len(start.prefill) + built)
+                self._constraints.put(key, known, size + (len(key[2]) if request.chat_template else 0))
+        return known[0]
+
+    def _constraint(self, request: PromptRequest, prompt: str | None) -> Constraint | None:
         demands = read_demands(request)
         if demands is None:
             return None
@@ -98,7 +130,7 @@ class Answers:
             if demands.native is None:
                 return None  # no call can be told from text, so there is nothing to hold to a schema
             demands = demands.without_tools()
-        return Constraint(demands, format, self._start(request, prompt.text), self._unspellable)
+        return Constraint(demands, format, self._start(request, prompt), self._unspellable)
 
     def reply(self, request: PromptRequest, prompt: Callable[[], str | None], state: str | None, hold: int) -> Reply:
         """`prompt` gives the prompt's text, which is not needed to resume from a state."""

@@ -44,6 +44,7 @@ from foreword.protocol.requests import (
     JsonObject,
     PromptRequest,
     TokenizeRequest,
+    ids_below,
 )
 from foreword.protocol.responses import GenerateRequest, TokenizeResponse
 from foreword.reply.replies import HOLD
@@ -61,6 +62,7 @@ class Frontend:
         self.config: Mapping[str, Any] = MappingProxyType(checkpoint.config)
         self.max_model_len = options.max_model_len or checkpoint.context_length
         self.vocab_size = tokenizer.vocab_size
+        self._valid_ids: Any = ids_below(self.vocab_size)
         named = checkpoint.special_tokens(tokenizer.added, lambda id: tokenizer.token_strings([id])[0])
         ids = {name: id for name, token in named.items() if (id := tokenizer.token_id(token)) is not None}
         self.special_tokens: Mapping[str, str] = MappingProxyType(named)
@@ -80,7 +82,9 @@ class Frontend:
         self._preparer = Preparer(
             checkpoint, tokenizer, self._media, self.max_model_len, start, options.enable_prompt_embeds
         )
-        self._answers = Answers(checkpoint, tokenizer, self._templates, self.eos_token_ids, options.reply_format)
+        self._answers = Answers(
+            checkpoint, tokenizer, self._templates, self.eos_token_ids, options.reply_format, options.constraint_format
+        )
         ends = {text for text, token in tokenizer.added.items() if token.id in self.eos_token_ids}
         self.pieces = self._answers.pieces
         """The bytes of each token."""
@@ -113,7 +117,7 @@ class Frontend:
         allowed_private_media_hosts: Sequence[str] = (),
         media_limits: MediaLimits | Mapping[str, float] | None = None,
         mm_processor_cache_gb: float = 1.0,
-        mm_device_do_normalize: bool = True,
+        mm_device_do_normalize: bool | None = None,
         trust_request_chat_template: bool = False,
         allow_control_tokens: bool = False,
         allow_dropped_content: bool = False,
@@ -162,8 +166,8 @@ class Frontend:
             tokenizer.flag_special(front._templates.controls)
         return front
 
-    def chat(self, request: RawRequest | ChatRequest, *, tensors: bool = True) -> Prompt:
-        """The prompt for an OpenAI chat request, as a dict or JSON. Without `tensors`, media are decoded when read."""
+    def chat(self, request: RawRequest | ChatRequest, *, tensors: bool = False) -> Prompt:
+        """The prompt for an OpenAI chat request, as a dict or JSON. Media wait to be read, unless `tensors` is set."""
         parsed = parse_request(request, ChatRequest)
         prompt = self._chat(parsed, parsed.messages, counting=False)
         if self.is_encoder_decoder:
@@ -236,8 +240,11 @@ class Frontend:
 
     def decode(self, token_ids: Sequence[int] | TokenIds) -> str:
         self.tokenizer.require("tokens")
-        ids = parse_request({"tokens": token_ids}, DetokenizeRequest).tokens
-        check_token_ids(ids, self.vocab_size, "tokens")
+        try:
+            ids = msgspec.convert(token_ids, self._valid_ids)
+        except msgspec.ValidationError:  # an array, or a fault to name
+            ids = parse_request({"tokens": token_ids}, DetokenizeRequest).tokens
+            check_token_ids(ids, self.vocab_size, "tokens")
         return self.tokenizer.decode(ids)
 
     def generate_request(self, prompt: Prompt, request_id: str | None = None) -> GenerateRequest:
@@ -319,7 +326,7 @@ class Frontend:
         except (RecursionError, msgspec.EncodeError):
             raise RequestError("it is nested too deeply.", "messages") from None
         prompt = Prompt(rendering.text, encoded.ids, request, (partial(renderer.notes, rendering),), encoded)
-        prompt.rendering = rendering
+        prompt.rendering, prompt.for_other_texts = rendering, partial(renderer.for_other_texts, rendering)
         prompt.find_origins = partial(ChatOrigins, self._origins, renderer, rendering, messages)
         if media := rendering.conversation.media:
             reencode = partial(renderer.encode_surrounded, rendering)

@@ -52,7 +52,7 @@ def media_options(
     private_hosts: Sequence[str],
     limits: MediaLimits | Mapping[str, float] | None,
     cache_gb: float,
-    engine_normalizes: bool,
+    engine_normalizes: bool | None,
 ) -> MediaOptions:
     if folder is not None and not os.path.isdir(folder):
         raise LoadError("allowed_local_media_path must be a folder.")

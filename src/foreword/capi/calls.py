@@ -38,7 +38,7 @@ class Operations:
     def preprocess(self, call: Call) -> None:
         handle = call.handle
         model = self._models.get(handle) if handle else models.load_once(self._ffi.string(call.path))
-        prompt = model.front.chat(self._request(call), tensors=False)
+        prompt = model.front.chat(self._request(call))
         constraint = None
         if prompt.constraint and call.flag:
             constraint = constraint_json(prompt.constraint, model.constraint_format)
@@ -46,7 +46,7 @@ class Operations:
 
     def render(self, call: Call) -> None:
         front = self._models.get(call.handle).front
-        self._answer(call, to_json(front.generate_request(front.chat(self._request(call), tensors=False))))
+        self._answer(call, to_json(front.generate_request(front.chat(self._request(call)))))
 
     def encode(self, call: Call) -> None:
         front = self._models.get(call.handle).front
@@ -60,9 +60,7 @@ class Operations:
 
     def create_reply(self, call: Call) -> None:
         front = self._models.get(call.handle).front
-        call.handle_out = self._replies.add(
-            (front.reply(front.chat(self._request(call), tensors=False)), threading.Lock())
-        )
+        call.handle_out = self._replies.add((front.reply(front.chat(self._request(call))), threading.Lock()))
         self._answer(call)
 
     def feed_reply(self, call: Call) -> None:

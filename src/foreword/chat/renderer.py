@@ -199,7 +199,11 @@ class Renderer:
         None if those could change what is converted or lost. It gives None itself where the guard has work to do.
         """
         sent, traits = getattr(rendering.request, "messages", ()), self.prober.traits
-        if rendering.request.continue_final_message or not all(it["role"] in traits.plain_roles for it in sent):
+        request = rendering.request
+        is_changed = (
+            request.continue_final_message or request.add_special_tokens or request.truncate_prompt_tokens is not None
+        )
+        if is_changed or not all(it["role"] in traits.plain_roles for it in sent):
             return None
         if not self._options.allow_dropped_content and not self._verdict(rendering).holds_for_shape:
             return None

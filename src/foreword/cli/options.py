@@ -53,8 +53,7 @@ _LOAD_OPTIONS: dict[str, dict[str, Any]] = {
     "mm_processor_cache_gb": {"type": float, "default": 1.0, "help": "The size of the cache of processed media."},
     "mm_device_do_normalize": {
         "type": bool,
-        "default": True,
-        "help": "Whether the engine normalizes pixels itself, and so gets them as uint8.",
+        "help": "Whether the engine normalizes pixels itself, and so gets them as uint8. By default, as vLLM does.",
     },
     "trust_request_chat_template": _flag("Let a request bring its own template."),
     "allow_control_tokens": _flag("Let a chat's text spell control tokens."),

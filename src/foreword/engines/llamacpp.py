@@ -16,7 +16,8 @@ from foreword.engines.remote import RemoteEngine
 from foreword.formats.tools import tool_choice
 from foreword.protocol.replies import Candidate, TokenLogprob
 from foreword.protocol.requests import ChatRequest, Count, JsonObject
-from foreword.reply.pieces import BYTE_OF, whole_characters
+from foreword.reply.pieces import whole_characters
+from foreword.tokenizer.byte_level import BYTE_OF
 
 _RANDOM_SEED = 2**32 - 1
 _SAMPLERS = ("penalties", "temperature", "min_p", "top_k", "top_p")  # the other engines' order, and no others

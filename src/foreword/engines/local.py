@@ -26,7 +26,8 @@ class Local:
     name = "local"
 
     def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None) -> None:
-        name, _, pinned = (str(model), "", "") if os.path.isdir(model) else str(model).partition("@")
+        model = os.path.expanduser(model)
+        name, _, pinned = (model, "", "") if os.path.isdir(model) else model.partition("@")
         self._source = {"pretrained_model_name_or_path": name, "revision": pinned or revision or "main"}
         self._source |= {"trust_remote_code": False}  # type: ignore[dict-item]
         library: Any = transformers
@@ -34,14 +35,16 @@ class Local:
         try:
             config = library.AutoConfig.from_pretrained(**self._source)
             kind = getattr(library, (config.architectures or [""])[0], library.AutoModelForCausalLM)
-            self._model = kind.from_pretrained(**self._source, dtype=torch.float32).eval()
-        except (OSError, ValueError) as error:
+            # A config may name kernels on the Hub, which transformers would fetch and run.
+            built_in = {"attn_implementation": None, "experts_implementation": None}
+            self._model = kind.from_pretrained(**self._source, **built_in, dtype=torch.float32).eval()
+            self._vocab_size = self._model.get_output_embeddings().weight.shape[0]
+        except Exception as error:  # transformers, safetensors and torch fail in many ways
             raise LoadError(f"The local engine cannot load the weights of {name}: {error}") from None
         # The sampler does the rest, from the request's settings.
         kept = ("decoder_start_token_id", "bos_token_id", "suppress_tokens", "begin_suppress_tokens")
         own = self._model.generation_config
         self._model.generation_config = library.GenerationConfig(**{key: getattr(own, key, None) for key in kept})
-        self._vocab_size = self._model.get_output_embeddings().weight.shape[0]
         self._worker = ThreadPoolExecutor(1, "foreword-local")
         self._waiting = 0
         self._grammar_tokenizers: dict[tuple[int, ...], Any] = {}
@@ -117,7 +120,13 @@ class Local:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return transformers.AutoTokenizer.from_pretrained(**self._source)
+        try:
+            return transformers.AutoTokenizer.from_pretrained(**self._source)
+        except Exception as error:  # its message would show a client the folder
+            problem = f"transformers cannot load this model's tokenizer ({type(error).__name__})"
+            raise unsupported(
+                self.name, f"take a constraint, as {problem}", "Remove it", "structured_outputs"
+            ) from None
 
     def _matcher(self, grammar: str, job: Job) -> Any:
         ends = job.front.eos_token_ids

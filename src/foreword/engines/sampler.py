@@ -68,7 +68,7 @@ class Sampler:
         counts = torch.tensor(self._chosen, dtype=torch.long).bincount(minlength=len(row))
         row -= counts * settings["frequency_penalty"] + (counts > 0) * settings["presence_penalty"]
         for token_id, bias in settings.get("logit_bias", {}).items():
-            row[token_id] += min(max(bias, -100), 100)
+            row[token_id] += bias
         return row
 
     def _allowed(self, row: torch.Tensor) -> torch.Tensor:

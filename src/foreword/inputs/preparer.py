@@ -73,10 +73,19 @@ class Preparer:
             if not counting:
                 length.refuse_hopeless(text, self._tokenizer, request, self._context, given.param)
             prompt, reencode = Prompt(text, self._encode(text, request), request), partial(self._surrounded, text)
+            if not (
+                is_lower or given.media or request.split_special_tokens or request.truncate_prompt_tokens is not None
+            ):
+                prompt.for_other_texts = lambda: partial(self._short_text_ids, add_special_tokens)
         if given.media:
             self.expand(prompt, given.media, given.processor_options, given.io_options, reencode)
         self.fit(prompt, add_special_tokens)
         return prompt
+
+    def _short_text_ids(self, add_special_tokens: bool, text: str) -> list[int] | None:
+        ids = self._tokenizer.encode_as_list(text)
+        before, after = self._tokenizer.affixes if add_special_tokens else ([], [])
+        return None if before and ids[: len(before)] == before else before + ids + after
 
     @cached_property
     def _special(self) -> ControlTokens:
@@ -179,8 +188,10 @@ class Preparer:
             if any(item.length and (item.offset < start or item.offset + item.length > stop) for item in prompt.media):
                 raise RequestError("it would cut an image, audio or video. Raise it.", "truncate_prompt_tokens")
             prompt.fit = Fit(prompt.text, ids, start, stop, len(before))
-            prompt.media = tuple(replace(item, offset=item.offset - start + len(before)) for item in prompt.media)
-            prompt.token_ids = np.concatenate([before, ids[start:stop], after], dtype=np.uint32, casting="unsafe")
+            if prompt.media:
+                prompt.media = tuple(replace(item, offset=item.offset - start + len(before)) for item in prompt.media)
+            if before or after or stop - start < len(ids):
+                prompt.token_ids = np.concatenate([before, ids[start:stop], after], dtype=np.uint32, casting="unsafe")
             if cut := len(ids) - first - (stop - start):
                 prompt.text = prompt.text and self._tokenizer.decode(prompt.token_ids.tolist())
                 _note_cut(prompt, cut)

@@ -72,6 +72,10 @@ class Prompt:
     note_sources: tuple[Callable[[], Iterable[str]], ...] = field(default=(), repr=False)
     encoded: Encoded | None = field(default=None, repr=False)
     rendering: Rendering | None = field(default=None, repr=False, kw_only=True)
+    for_other_texts: Callable[[], Callable[[Any], list[int] | None] | None] | None = field(
+        default=None, repr=False, kw_only=True
+    )
+    """Gives, if it can, a short way to the ids of the same request with other texts."""
     media: tuple[MediaItem, ...] = ()
     embeds: NDArray[Any] | None = field(default=None, repr=False)
     encoder: "Prompt | None" = None

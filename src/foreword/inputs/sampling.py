@@ -30,6 +30,7 @@ _PASSED_ON = (
 _read_passed_on = attrgetter(*_PASSED_ON)
 _NONE_SET = (None,) * len(_PASSED_ON)
 _COMPLETION_MAX_TOKENS = 16
+_MAX_BIAS = 100.0  # OpenAI's range, to which vLLM's own front end clamps
 _DELTAS, _FINAL_ONLY = 1, 2  # vLLM's RequestOutputKind
 
 
@@ -49,6 +50,10 @@ def sampling_params(
             check_token_ids(params.get(name, ()), vocab_size, name)
         if isinstance(request.stop, str):
             params["stop"] = [request.stop]
+        if request.top_p == 0:  # OpenAI takes it, for the likeliest token alone; the engines do not
+            params |= {"top_p": 1.0, "top_k": 1}
+        if request.logit_bias:
+            params["logit_bias"] = {id: min(max(it, -_MAX_BIAS), _MAX_BIAS) for id, it in request.logit_bias.items()}
     params["output_kind"] = _DELTAS if request.stream else _FINAL_ONLY
     params["max_tokens"] = output_limit(request, defaults, room)
     _add_logprobs(params, request)

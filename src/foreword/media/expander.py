@@ -27,7 +27,7 @@ class MediaOptions:
     fetcher: Fetcher
     limits: MediaLimits
     cache_bytes: int
-    engine_normalizes: bool
+    engine_normalizes: bool | None
 
 
 class Expander:
@@ -101,10 +101,12 @@ class Expander:
         return ids, tuple(sorted(items, key=lambda item: item.offset))
 
     def features(self, items: Sequence[MediaItem], payload: Payload) -> JsonObject:
-        from foreword.media.features import features
+        from foreword.media.features import features, vllm_normalizes
 
+        as_bytes = self.options.engine_normalizes
+        as_bytes = vllm_normalizes(self._config) if as_bytes is None else as_bytes
         tiles = self.pipeline().processor.tiles_images
-        return features(items, payload, normalized=not self.options.engine_normalizes, tiles_images=tiles)
+        return features(items, payload, normalized=not as_bytes, tiles_images=tiles)
 
     def _surroundings(self, layouts: Sequence[Layout]) -> dict[str, list[tuple[str, str]]]:
         texts: dict[str, list[tuple[str, str]]] = {}

@@ -1,6 +1,7 @@
 """Writes media items as vLLM's `features`."""
 
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import Any
 
 import msgspec
@@ -18,6 +19,15 @@ _ALIASES = (
     ("image_position_ids", "image_position_ids", "pixel_position_ids"),
     ("input_features_mask", "input_features", "input_features_padded"),
 )
+_NORMALIZED_BY_VLLM = frozenset(
+    (files("foreword.media") / "normalized_by_vllm.txt").read_text("utf-8").splitlines()[1:]
+)
+
+
+def vllm_normalizes(config: JsonObject) -> bool:
+    """It misreads the other form without an error, and nothing in a checkpoint says which it wants. Most want uint8."""
+    names = config.get("architectures")
+    return not isinstance(names, list) or not names or not _NORMALIZED_BY_VLLM.isdisjoint(map(str, names))
 
 
 def _tensor(array: NDArray[Any]) -> list[Any]:

@@ -28,6 +28,9 @@ _TILING = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
 
 def _load(folder: Path, configs: list[JsonObject], model_type: str) -> Any:
     """Like AutoProcessor, but without the video part and with no code from the checkpoint."""
+    # transformers would load that second model by name, and offer to run its code.
+    if any("audio_tokenizer" in it for it in configs) or (folder / "audio_tokenizer_config.json").exists():
+        raise ValueError("it needs a model of its own as an audio tokenizer, which is not supported.")
     auto: Any = import_module("transformers.models.auto.processing_auto")
     named = (config.get("processor_class") for config in (*configs, read_object(folder / "tokenizer_config.json")))
     whole = getattr(transformers, next(filter(None, named), None) or auto.PROCESSOR_MAPPING_NAMES[model_type])

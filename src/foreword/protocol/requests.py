@@ -10,6 +10,7 @@ ROLES = frozenset(["system", "developer", "user", "assistant", "tool", "function
 MAX_BATCH = 1024
 """Prompts in a request, and choices for each."""
 _MAX_BATCH_SETTINGS = 64 << 20  # characters, since each prompt of a batch repeats them
+_MAX_IDS = 1 << 24
 _PROMPT_FIELDS = ("prompt", "prompt_embeds")
 
 JsonObject = dict[str, Any]
@@ -22,11 +23,17 @@ TopCount = Annotated[int, Meta(ge=-1, le=1024)]
 Label = Annotated[str, Meta(min_length=1, max_length=1024)]
 Labels = Annotated[list[Label], Meta(max_length=1024)]
 FewIds = Annotated[list[Count], Meta(max_length=1024)]
-Ids = Annotated[list[Count], Meta(max_length=1 << 24)]
+Ids = Annotated[list[Count], Meta(max_length=_MAX_IDS)]
 Objects = Annotated[list[JsonObject], Meta(max_length=4096)]
 Messages = Annotated[list[JsonObject], Meta(min_length=1, max_length=32_768)]
 Bias = Annotated[float, Meta(ge=-1e30, le=1e30)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def ids_below(vocab_size: int) -> Any:
+    """A type that checks a list of ids in one pass."""
+    token_id: Any = Annotated[int, Meta(ge=0, lt=vocab_size)]
+    return Annotated[list[token_id], Meta(max_length=_MAX_IDS)]
 
 
 class StreamOptions(Struct):
@@ -62,7 +69,7 @@ class PromptRequest(Struct, kw_only=True, gc=False):
     min_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_BATCH)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: CountOrAll | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None

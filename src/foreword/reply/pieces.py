@@ -5,13 +5,9 @@ import re
 
 from foreword.errors import RequestError
 from foreword.tokenizer import Tokenizer
+from foreword.tokenizer.byte_level import BYTE_OF
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# A byte-level vocabulary spells these bytes as themselves, and the others, in order, from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 class Pieces:

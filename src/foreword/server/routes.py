@@ -8,7 +8,6 @@ from typing import Any
 from msgspec import Raw
 
 from foreword.frontend import Frontend
-from foreword.inputs.prompt import Prompt
 from foreword.protocol.histories import Shared
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, JsonObject, TokenizeRequest
@@ -29,15 +28,10 @@ class Post:
     """Whether even a small request goes to a thread."""
 
 
-def render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[Prompt, GenerateRequest]:
-    prompt = front.chat(request, tensors=False)
-    return prompt, front.generate_request(prompt, f"chatcmpl-{request_id}")
-
-
 def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[Any, int]:
     """The ids and the tools are mostly there as JSON already, and are sent from where they lie."""
-    result: Any
-    prompt, result = render_chat(front, request, request_id)
+    prompt = front.chat(request)
+    result: Any = front.generate_request(prompt, f"chatcmpl-{request_id}")
     if type(ids := prompt.ids_for_json()) is not Raw or prompt.encoder:
         return result, len(prompt.token_ids)
     result.token_ids, ready = GAP, [memoryview(ids)]
@@ -66,11 +60,10 @@ def _tokenize(front: Frontend, request: TokenizeRequest, _: str) -> tuple[Tokeni
     return result, result.count
 
 
-RENDER_CHAT = Post("Render a chat request", ChatRequest, GenerateRequest, "render", _render_chat)
 POSTS = {
     "/v1/chat/completions": Post("Answer a chat request, whole or as a stream", ChatRequest, JsonObject, "chat"),
     "/v1/completions": Post("Complete a prompt, whole or as a stream", CompletionRequest, JsonObject, "generate"),
-    "/v1/chat/completions/render": RENDER_CHAT,
+    "/v1/chat/completions/render": Post("Render a chat request", ChatRequest, GenerateRequest, "render", _render_chat),
     "/v1/completions/render": Post(
         "Render a completion request", CompletionRequest, list[GenerateRequest], "render", _render_completion
     ),

@@ -16,7 +16,7 @@ from foreword.inputs.generate import new_request_id
 from foreword.media import has_media
 from foreword.protocol.histories import Histories, Lead, Shared
 from foreword.protocol.responses import to_json
-from foreword.server import openapi, routines
+from foreword.server import openapi
 from foreword.server.access import Access
 from foreword.server.assets import ASSETS, asset
 from foreword.server.capacity import MAX_REQUESTS, Capacity
@@ -24,8 +24,8 @@ from foreword.server.completions import deliver, send_error
 from foreword.server.exchange import JSON, Channel, Exchange, Response
 from foreword.server.failures import CLIENT_LEFT, error_response, log_failure
 from foreword.server.models import Models, ServedModel
-from foreword.server.routes import PLAIN, POSTS, RENDER_CHAT, Post, render_chat
-from foreword.server.routines import PlainChat, Routines
+from foreword.server.routes import PLAIN, POSTS, Post
+from foreword.server.routines import MAX_ROUTINE_BYTES, Routines
 from foreword.telemetry import Telemetry
 from foreword.telemetry.lines import emit, logger
 from foreword.telemetry.metrics import CONTENT_TYPE
@@ -59,8 +59,11 @@ class Service:
         self._max_body_bytes = max_body_bytes
         self._histories = Histories()
         self._inline_bytes = _INLINE_BYTES_FAST if self.models.are_fast else _INLINE_BYTES_SLOW
-        self._routines = Routines()
-        self._routine_bytes = min(self._inline_bytes, routines.MAX_BODY_BYTES)
+        self._routines = {
+            "/v1/chat/completions/render": Routines(self._identify, of_chats=True),
+            "/v1/completions/render": Routines(self._identify, of_chats=False),
+        }
+        self._routine_bytes = min(self._inline_bytes, MAX_ROUTINE_BYTES)
         self._threads = ThreadPoolExecutor(_THREADS, "foreword")
 
     def screen(self, exchange: Exchange) -> Response | None:
@@ -90,10 +93,10 @@ class Service:
         try:
             if size > self._max_body_bytes:
                 self.check_body_size(size)
-            if route is RENDER_CHAT and size <= self._routine_bytes and (plain := self._routines.read(body)):
-                response = Response(200, self._routines.render(*plain, exchange) or self._learn(*plain, exchange))
+            routines = self._routines.get(exchange.path) if size <= self._routine_bytes else None
+            if routines and (rendered := routines.render(body, exchange)):
                 self._count(exchange, 200, route)
-                return response
+                return Response(200, rendered)
             work: Any = body
             lead = self._histories.find(body)
             cost = size if lead is None else size - lead.known + lead.known // _KNOWN_BYTES_PER_NEW
@@ -133,13 +136,6 @@ class Service:
             return self.models.gateway(name).prepare(request, exchange.scope(), exchange.arrived)
         response, exchange.tokens = route.handle(front, request, request_id)
         return response if type(response) is Response else Response(200, to_json(response))
-
-    def _learn(self, request: PlainChat, key: bytes, exchange: Exchange) -> bytes:
-        request_id, _, front = self._identify(request, exchange)
-        prompt, response = render_chat(front, request, request_id)
-        self._routines.learn(key, front, prompt, response)
-        exchange.tokens = len(prompt.token_ids)
-        return to_json(response)
 
     def _identify(self, request: Any, exchange: Exchange) -> tuple[str, str, Frontend]:
         """The request's id, and its model with the name."""

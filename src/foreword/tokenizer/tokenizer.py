@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from foreword.checkpoint.preload import build_fast
 from foreword.errors import LoadError, RequestError
+from foreword.tokenizer.byte_level import ByteTable
 from foreword.tokenizer.controls import ControlTokens, Occurrence
 from foreword.tokenizer.renamed import RenamedTokenizer
 
@@ -71,6 +72,8 @@ class Tokenizer:
         self.normalizes = spec.normalizer not in _NO_NORMALIZER
         # `tokenizers` decodes such added tokens in their normalized form, and fastokens does not.
         self._respells_added = self.normalizes and any(t.normalized for t in spec.added_tokens)
+        is_byte_level = (spec.decoder or {}).get("type") == "ByteLevel" and not self._respells_added
+        self._byte_table = ByteTable(self._backend.id_to_token) if is_byte_level else None
         # `tokenizers` numbers added tokens itself, whatever the file says.
         self.added = {
             token.content: msgspec.structs.replace(token, id=self._backend.token_to_id(token.content))
@@ -176,6 +179,8 @@ class Tokenizer:
         return whole[:start], whole[start + len(bare) :]
 
     def decode(self, ids: list[int]) -> str:
+        if self._byte_table is not None:
+            return self._byte_table.decode(ids)
         backend = self._reference if self._respells_added else self._backend
         text: str = backend.decode(ids, skip_special_tokens=False)
         return text
