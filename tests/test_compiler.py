@@ -45,6 +45,10 @@ RENDERS = [
     "{% for n in numbers %}{% break %}{% else %}else{% endfor %}{% for n in nothing %}{% else %}none{% endfor %}",
     "{% for n in numbers %}{% if n == 1 %}{% continue %}{% endif %}{{ n }}{{ loop.last }}{% endfor %}",
     "{% set s = namespace(on=true) %}{% for n in numbers if s.on %}{% set s.on = false %}{{ n }}{{ loop.last }}{% endfor %}",
+    "{% set s = namespace(on=true) %}{% macro m() %}{% set s.on = false %}{% endmacro %}{% for n in numbers if s.on %}{{ m() }}{{ loop.last }}{% endfor %}",
+    "{% set s, k = namespace(on=true), 'on' %}{% for n in numbers if s[k] %}{% set s.on = false %}{{ loop.last }}{% endfor %}",
+    "{% set c = cycler(1, 0) %}{% for n in numbers if c.current %}{{ c.next() }}{{ loop.last }}{% endfor %}",
+    "{% set once = numbers | select %}{% for n in once %}{{ once | first }}{{ loop.last }}{% endfor %}",
     "{% for t in tree recursive %}{{ t.n }}:{{ loop.depth }}({{ loop(t.kids) }}){% endfor %}",
     "{% set x = 1 %}{% for n in numbers %}{{ x }}{% set x = n %}{{ x }}{% endfor %}{{ x }}{{ n }}",
     "{% for n in numbers %}{% if n == 3 %}{% set y = n %}{% endif %}[{{ y }}]{% endfor %}",
@@ -196,6 +200,12 @@ def test_budget_stops_a_runaway_template(source):
     with pytest.raises(TemplateError) as caught:
         Template(TemplateSource(source)).render(VARIABLES)
     assert caught.value.code == "template_budget"
+
+
+@pytest.mark.parametrize("joined", ["['<T>', text, '<T><T>'] | join", "[text, text, '<T>'] | join('<T>')"])
+def test_joining_keeps_the_tally(joined):
+    template = Template(TemplateSource("{{ " + joined + " }}"), lambda text: text.count("<T>"))
+    assert template.run({"text": "<T>"}, None)[1] == 3
 
 
 def test_output_budget_grows_with_the_request():

@@ -211,6 +211,7 @@ LOOPS = {
     "{{ count }}": False,
     "{{ late() }}": False,
     "{{ flag }}": False,
+    "{{ unset }}": False,
     "{{ box[0].n }}{% set ns.n = ns.n + 1 %}": False,
     "{{ turn.next() }}": False,
     "{% if loop.first %}{% set ns.it = cycler(1, 2, 3) %}{% endif %}{{ ns.it.next() }}": False,
@@ -224,14 +225,15 @@ def test_a_loop_resumes_only_where_its_rounds_would_repeat(body, resumes):
     before = (
         "{% set count = messages | length %}{% set box = [ns] %}{% set turn = cycler(1, 2, 3) %}"
         "{% macro show(m) %}{{ m.content }}{% set ns.n = ns.n + 1 %}{% endmacro %}{% macro late() %}{{ count }}{% endmacro %}"
+        "{% if false %}{% macro unset() %}{% endmacro %}{% endif %}"
     )
     source = NS + before + "{% for m in messages %}." + body + "{% endfor %}{{ ns.n }}{{ ns.seen }}"
     template, memory, messages = Template(TemplateSource(source)), None, []
     for turn, flag in enumerate([1, True, 1.0, 1, True]):
         messages = [*messages, user(f"u{turn}"), assistant("a" * turn)]
         memory = LoopMemory(memory, 1 << 20)
-        text, _ = template.run({"messages": messages, "flag": flag}, {id(messages[0]): memory})
-        assert text == reference_text(source, messages, flag=flag)
+        text, _ = template.run({"messages": messages, "flag": flag, "unset": turn}, {id(messages[0]): memory})
+        assert text == reference_text(source, messages, flag=flag, unset=turn)
     assert bool(memory.repeated) == resumes
 
 

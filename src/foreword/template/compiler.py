@@ -220,7 +220,7 @@ class Compiler(ExpressionCompiler):
         is_empty = self.fresh("empty")
         if node.else_:
             self._emit(f"{is_empty} = True")
-        fields = None if recursion else loop_fields(node)
+        fields = None if recursion else loop_fields(node, self._source)
         idle = None if fields is None else idle_condition(node)
         inputs = None
         if may_resume and fields is not None:

@@ -10,6 +10,7 @@ from foreword.template.expressions import LOOP_LOOKUPS, LOOP_POSITIONS, names_in
 from foreword.template.source import TemplateSource, field_read
 
 _READS_THE_LENGTH = frozenset(["length", "revindex", "revindex0"])
+_PLAIN_FILTERS = frozenset(["length", "count", "default", "d"])  # others can look into a namespace, or print one
 
 
 class LoopInputs(NamedTuple):
@@ -26,7 +27,7 @@ def nodes_in(body: Iterable[nodes.Node]) -> list[nodes.Node]:
     return [child for node in body for child in (node, *node.find_all(nodes.Node))]
 
 
-def loop_fields(node: nodes.For) -> set[str] | None:
+def loop_fields(node: nodes.For, source: TemplateSource) -> set[str] | None:
     """The fields of `loop` that the body reads, or None if it needs a real loop object."""
     inside = nodes_in(node.body)
     reads = [n.attr for n in inside if isinstance(n, nodes.Getattr) and isinstance(n.node, nodes.Name)
@@ -40,11 +41,22 @@ def loop_fields(node: nodes.For) -> set[str] | None:
     # Looking ahead lists the items first, which shows if the loop can stop early or change what it selects.
     if any(isinstance(child, nodes.Break) for child in inside):
         return None
-    changed = {child.attr for child in inside if isinstance(child, nodes.NSRef)}
     selecting = nodes_in([node.test] if node.test else [])
-    if any(isinstance(child, nodes.Call) or field_read(child) in changed for child in selecting):
+    if any(name.name in source.iterators for name in names_in([node.iter, *selecting[:1]])):
         return None
-    return fields
+    return None if any(_may_change(child, source) for child in selecting) else fields
+
+
+def _may_change(node: nodes.Node, source: TemplateSource) -> bool:
+    """Whether this part of an expression may read something that has a state."""
+    match node:
+        case nodes.Getitem(arg=key) if not isinstance(key, nodes.Const | nodes.Slice):
+            return True
+        case nodes.Getattr() | nodes.Getitem():
+            return field_read(node) in source.assigned_fields or "cycler" in source.variables
+        case nodes.Filter(name=name):
+            return name not in _PLAIN_FILTERS
+    return isinstance(node, nodes.Call | nodes.Concat | nodes.Mod)
 
 
 def idle_condition(loop: nodes.For) -> nodes.Node | None:
@@ -82,7 +94,7 @@ def is_repeatable(source: TemplateSource) -> bool:
 
 
 def _is_singleton(arguments: list[nodes.Expr]) -> bool:
-    return len(arguments) == 1 and isinstance(it := arguments[0], nodes.Const) and it.value in (None, True, False)
+    return len(arguments) == 1 and isinstance(it := arguments[0], nodes.Const) and isinstance(it.value, bool | None)
 
 
 def loop_inputs(
@@ -111,8 +123,8 @@ def loop_inputs(
             variable = symbols.find_ref(node.name)
             code = variable or f"variables.get({node.name!r}, missing)"
             if variable and node.name in macros and variable == root.find_ref(node.name):
-                # It is made anew by each render, so what it reads stands for it.
-                if (code := f"type({variable})") not in whole:
+                # It is made anew by each render, so what it reads stands for it. Until then, the name is the caller's.
+                if (code := f"(None if type({variable}) is Macro else [{variable}])") not in whole:
                     macro = macros[node.name]
                     pending.append(([*macro.defaults, *macro.body], root, {it.name for it in macro.args}))
             elif variable and id(node) in lookups:

@@ -13,11 +13,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from foreword.template import growth
 from foreword.template.budget import CURRENT, hold, reserve, spend
-from foreword.template.tally import Tallied, tallied
+from foreword.template.tally import Tallied, tallied, tally_of
 from foreword.template.tojson import tojson
 
 # These build nothing new, or keep to the budget by themselves.
 _UNMETERED_FILTERS = frozenset(["tojson", "trim", "default", "d", "length", "count", "first", "last", "items"])
+_TEXTS = frozenset([str, Tallied])
 
 
 class Namespace:
@@ -76,6 +77,14 @@ def _after_strip(value: Any, stripped: Any, chars: Any = None) -> Any:
     return stripped
 
 
+def _joined(separator: str, texts: list[str]) -> str:
+    """Templates that collect a prompt's parts in a list keep their tally."""
+    gaps = max(len(texts) - 1, 0)
+    spend()
+    reserve(sum(map(len, texts)) + gaps * len(separator))
+    return tallied(separator.join(texts), sum(map(tally_of, texts)) + gaps * tally_of(separator))
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__()
@@ -102,18 +111,22 @@ class Sandbox(ImmutableSandboxedEnvironment):
         bound = growth.FILTERS.get(name)
 
         def budgeted(value: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if name == "join":
-                value = list(value)
             if bound:
                 reserve(bound(value, *args, **kwargs))
             return _charged(function(value, *args, **kwargs))
 
+        def joining(value: Any, d: Any = "", attribute: Any = None) -> Any:
+            items = list(value)
+            if attribute is None and type(d) in _TEXTS and _TEXTS.issuperset(map(type, items)):
+                return _joined(d, items)
+            return budgeted(items, d, attribute)
+
         def replacing(value: Any, /, *args: Any, **kwargs: Any) -> Any:
             # Templates that escape text mostly find nothing, and the text then keeps its tally.
-            is_plain = type(value) in (str, Tallied) and len(args) == 2 and type(args[0]) is str and not kwargs
+            is_plain = type(value) in _TEXTS and len(args) == 2 and type(args[0]) is str and not kwargs
             return value if is_plain and args[0] not in value else budgeted(value, *args, **kwargs)
 
-        return replacing if name == "replace" else budgeted
+        return {"replace": replacing, "join": joining}.get(name, budgeted)
 
     def wrap_str_format(self, value: Any) -> Callable[..., Any] | None:
         """Jinja passes every attribute that a template reads through here, before its own safety check."""

@@ -10,6 +10,7 @@ from jinja2.parser import Parser
 from foreword.errors import LoadError
 
 MAX_TEMPLATE_CHARACTERS = 256 << 10
+_LAZY_FILTERS = frozenset("batch items map reject rejectattr reverse select selectattr slice unique".split())
 
 
 class _GenerationTag(Extension):
@@ -72,6 +73,20 @@ class TemplateSource:
             elif isinstance(node, nodes.Name):
                 first_use.setdefault(node.name, node.ctx)
         return frozenset(name for name, use in first_use.items() if use == "load")
+
+    @cached_property
+    def assigned_fields(self) -> frozenset[str]:
+        return frozenset(node.attr for node in self.nodes if isinstance(node, nodes.NSRef))
+
+    @cached_property
+    def iterators(self) -> frozenset[str]:
+        """The variables that are set to the result of a filter which reading uses up."""
+        return frozenset(
+            node.target.name
+            for node in self.nodes
+            if isinstance(node, nodes.Assign) and isinstance(node.target, nodes.Name)
+            if isinstance(node.node, nodes.Filter) and node.node.name in _LAZY_FILTERS
+        )
 
     @cached_property
     def words(self) -> frozenset[str]:
