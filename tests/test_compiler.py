@@ -25,10 +25,11 @@ def reference(source, variables):
         return None
 
 
-def ours(source, variables, traced=False):
+def ours(source, variables, traced=False, is_watched=False):
     variables = {"messages": [], "tools": None, "documents": None, "add_generation_prompt": False, **variables}
     try:
-        return Template(TemplateSource(source)).render(trace(variables, ()) if traced else variables, traced=traced)
+        template = Template(TemplateSource(source), is_watched=is_watched)
+        return template.render(trace(variables, ()) if traced else variables, traced=traced)
     except (LoadError, TemplateError):
         return None
 
@@ -38,6 +39,7 @@ RENDERS = [
     "{{ people[1]['items'] }}{{ people[1].items() | list }}{{ people[9] }}{{ people.0.name }}{{ text[1:4] }}{{ text[-2] }}",
     "{{ '<' + (text | safe) + '>' }}|{{ '<' ~ (text | safe) }}|{{ (text | tojson | safe) + text }}|{{ text | e }}",
     "{{ 1 + 2 + 3 }}{{ numbers + [4] }}{{ 'a' * 2 }}{{ 2 ** 5 }}{{ 7 // 2 }}{{ 7 / 2 }}{{ -7 % 3 }}{{ 1 < 2 < 3 }}",
+    "{{ '{0:{1}.{2}f}{0!r:>4}'.format(1.5, 6, 2) }}{{ ('<{}>' | safe).format(text) }}{{ '{z}'.format_map(table) }}{{ '%(z)5s 9%%' % table }}",
     "{{ '%s=%03d' % (text, 4) }}{{ '{0}{x:>5}'.format(text, x=1) }}{{ '%s' | format(text) }}{{ text * 2 }}",
     "{% for p in people %}{{ loop.index }}{{ loop.revindex0 }}{{ loop.previtem }}{{ loop.nextitem }}{{ loop.last }}{% endfor %}",
     "{% for p in people if p.age %}{{ loop.length }}{{ loop.cycle('a', 'b') }}{{ loop.changed(p.age) }}{% endfor %}",
@@ -101,6 +103,7 @@ FORBIDDEN = [
     "{% set f = '{0.__class__.__name__}'.format %}{{ f(text) }}",
     "{{ ('{0.__class__.__name__}' | attr('format'))(text) }}",
     "{{ '{a.__class__.__name__}'.format_map({'a': 1}) }}",
+    "{{ ('{a.__class__.__name__}' | safe).format_map(mapping={'a': 1}) }}",
     "{{ numbers.append(1) }}",
     "{{ numbers['append'](1) }}",
     "{{ numbers.sort() }}",
@@ -135,7 +138,7 @@ FORBIDDEN = [
 def test_renders_as_transformers(source, traced):
     expected = reference(source, VARIABLES)
     assert expected is not None
-    assert ours(source, VARIABLES, traced) == expected
+    assert ours(source, VARIABLES, traced) == ours(source, VARIABLES, traced, is_watched=True) == expected
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -193,6 +196,15 @@ def test_tojson_equals_transformers(value, options):
         "{{ '%*d' % (10 ** 12, 1) }}",
         "{{ '{:>999999999999}'.format(1) }}",
         "{{ '{:{}}'.format(1, 10 ** 12) }}",
+        "{{ '{0:{1}{1}{1}{1}}'.format(1, 999) }}",
+        "{{ '%(a)999999999999s' % {'a': 1} }}",
+        "{{ ('{0.sep}' * 9999).format(joiner(text * 9999)) }}",
+        "{{ [namespace(a=text * 9999)] * 9999 }}",
+        "{{ [{'a': text * 9999}.values()] * 9999 }}",
+        "{{ [10 ** 4000] * 99999 }}",
+        "{{ ('f' * 99999) | int(base=16) > 0 }}",
+        "{{ ([[0]] * 99999) | sum(start=[]) }}",
+        "{{ ('a' * 999999) | trim('b' * 999999 ~ 'a') }}",
         "{{ numbers | batch(10 ** 12, 0) | list }}",
     ],
 )

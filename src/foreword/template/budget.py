@@ -11,8 +11,12 @@ from foreword.errors import TemplateError
 BASE_CHARACTERS = 4 << 20
 CHARACTERS_PER_REQUEST_CHARACTER = 16
 SMALL = 1 << 16  # values up to this size are not worth a check
+_MAX_INTEGER_BITS = 1 << 16
+_MAX_COMPARISONS = 1 << 31
+_BYTES_PER_CHARACTER = 16
 _STEPS_PER_CLOCK_READ = 64
 _UNMEASURED_SECONDS = 0.005
+_OTHER_CONTAINERS = frozenset([set, *map(type, ({}.keys(), {}.values(), {}.items()))])
 
 
 class Budget:
@@ -40,12 +44,19 @@ class Budget:
             raise _exceeded(f"work ({self.seconds:.1f} CPU-seconds)")
 
     def check_size(self, size: int) -> None:
-        if size > self.limit and self.variables is not None:
-            # Measuring the request is left until a render turns out to be large.
+        if size > self.limit and size > self._full_limit():
+            raise _exceeded(f"output ({self.limit:,} characters)")
+
+    def check_memory(self, size: int) -> None:
+        if size > _BYTES_PER_CHARACTER * self.limit and size > _BYTES_PER_CHARACTER * self._full_limit():
+            raise _exceeded(f"memory ({_BYTES_PER_CHARACTER * self.limit:,} bytes)")
+
+    def _full_limit(self) -> int:
+        """Measuring the request is left until a render turns out to be large."""
+        if self.variables is not None:
             self.limit += CHARACTERS_PER_REQUEST_CHARACTER * deep_size(self.variables)
             self.variables = None
-        if size > self.limit:
-            raise _exceeded(f"output ({self.limit:,} characters)")
+        return self.limit
 
 
 CURRENT: ContextVar[Budget] = ContextVar("template_budget")
@@ -74,6 +85,17 @@ def reserve(size: int) -> None:
         budget.read_clock()
 
 
+def check_bits(bits: int) -> None:
+    if bits > _MAX_INTEGER_BITS:
+        raise _exceeded(f"{_MAX_INTEGER_BITS:,} bits for an integer")
+
+
+def check_work(comparisons: int) -> None:
+    """For one step that cannot be interrupted."""
+    if comparisons > _MAX_COMPARISONS:
+        raise _exceeded("work for one operation")
+
+
 def hold(container: Any, times: int = 1) -> Any:
     """Charge for a container that the template builds. Shared items count each time, as they would when printed."""
     budget = CURRENT.get()
@@ -95,6 +117,12 @@ def deep_size(value: Any) -> int:
             pending += item.values()
         elif isinstance(item, (list, tuple)):
             pending += item
+        elif type(item) is int:
+            size += item.bit_length() >> 2
+        elif type(item) in _OTHER_CONTAINERS:
+            pending += item
+        elif type(item) is bytes:
+            size += len(item)
     return size
 
 

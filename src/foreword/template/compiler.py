@@ -48,14 +48,14 @@ def _merged(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 class Compiler(ExpressionCompiler):
-    def __init__(self, source: TemplateSource, sandbox: Sandbox, weigh: Callable[[str], int]) -> None:
-        super().__init__(source, sandbox, weigh)
+    def __init__(self, source: TemplateSource, sandbox: Sandbox, weigh: Callable[[str], int], is_watched: bool) -> None:
+        super().__init__(source, sandbox, weigh, is_watched)
         self._source = source
         self._lines: list[str] = []
         self._depth = 0
         self._out = self._tally = ""
         self._root = self.scope
-        self._may_resume = is_repeatable(source)
+        self._may_resume = not is_watched and is_repeatable(source)
         """False inside a loop, whose own progress covers what it holds."""
 
     def python(self) -> str:

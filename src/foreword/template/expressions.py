@@ -85,7 +85,8 @@ def _makes_namespace(node: nodes.Call) -> bool:
 
 
 class ExpressionCompiler:
-    def __init__(self, source: TemplateSource, sandbox: Sandbox, weigh: Callable[[str], int]) -> None:
+    def __init__(self, source: TemplateSource, sandbox: Sandbox, weigh: Callable[[str], int], is_watched: bool) -> None:
+        self.is_watched = is_watched
         self.sandbox = sandbox
         self.weigh = weigh
         self.constants: dict[str, Any] = {}
@@ -160,6 +161,9 @@ class ExpressionCompiler:
                 return self._field(node, self.expression(node.node), key, "None")
         return self.expression(node)
 
+    def _seen(self, code: str) -> str:
+        return f"seen({code})" if self.is_watched else code
+
     def _listed(self, items: Iterable[nodes.Node]) -> str:
         return "".join(f"{self.expression(item)}, " for item in items)
 
@@ -167,7 +171,7 @@ class ExpressionCompiler:
         match node:
             case nodes.Compare():
                 rest = "".join(f" {_COMPARISONS[operand.op]} {self.expression(operand.expr)}" for operand in node.ops)
-                return f"({self.expression(node.expr)}{rest})"
+                return self._seen(f"({self.expression(node.expr)}{rest})")
             case nodes.Concat():
                 return f"concatenate({self._listed(node.nodes)})"
             case nodes.Add() if not (isinstance(node.right, nodes.Const) and isinstance(node.right.value, int)):
@@ -175,7 +179,7 @@ class ExpressionCompiler:
             case nodes.BinExpr() if node.operator in _CHECKED_OPERATORS:
                 return f"{_CHECKED_OPERATORS[node.operator]}({self._listed((node.left, node.right))})"
             case nodes.BinExpr():
-                return f"({self.expression(node.left)} {node.operator} {self.expression(node.right)})"
+                return self._seen(f"({self.expression(node.left)} {node.operator} {self.expression(node.right)})")
             case nodes.UnaryExpr():
                 return f"({node.operator} {self.expression(node.node)})"
         raise Unsupported(node)
@@ -190,6 +194,8 @@ class ExpressionCompiler:
 
     def _by_type(self, value: str, kind: str, fast: Callable[[str], str], slow: Callable[[str], str]) -> str:
         """Evaluate `value` once, and take the fast form if it is exactly of `kind`."""
+        if self.is_watched and kind == "str":  # the slow form shows its result, and checks its work
+            return slow(value)
         name = value if value.isidentifier() else self.fresh("t")
         first_use = name if name == value else f"{name} := {value}"
         return f"({fast(name)} if type({first_use}) is {kind} else {slow(name)})"
@@ -223,7 +229,7 @@ class ExpressionCompiler:
         value = self.expression(node.node)
         if isinstance(node.arg, nodes.Slice):
             ends = (node.arg.start, node.arg.stop, node.arg.step)
-            return f"{value}[{':'.join(self.expression(end) if end else '' for end in ends)}]"
+            return self._seen(f"{value}[{':'.join(self.expression(end) if end else '' for end in ends)}]")
         return f"{self.item_getters.get(id(node), 'get_item')}({value}, {self.expression(node.arg)})"
 
     def _arguments(self, node: nodes.Call | nodes.Filter | nodes.Test, caller: str | None = None) -> str:

@@ -1,4 +1,4 @@
-"""Upper bounds on the results of operations that can return far more than they are given.
+"""Upper bounds on operations that can return far more than they are given, or take quadratic time.
 
 Each bound takes the operation's own arguments, so that the budget can refuse before anything is allocated.
 """
@@ -9,8 +9,10 @@ from typing import Any
 
 from foreword.template.budget import deep_size
 
-_FIELD = re.compile(r"%[-+ #(\d.*][^a-zA-Z%]{0,40}|%\w|\{[^{}]*(?:\{[^{}]*\}[^{}]*){0,2}\}")
-_NUMBER = re.compile(r"(?<![\w{])\d+|(?<=[<>^=])\d+")
+CHARACTERS_PER_DATE_CHARACTER = 512  # Python's strftime gives up beyond that
+_FIELD = re.compile(r"%(?:%|[-+ #\d.*]*)")
+_NAMED_FIELD = re.compile(r"[%)][-+ #\d.*]*")  # a name may hold any character, so any bracket may end one
+_NUMBER = re.compile(r"\d+")
 
 
 def _width(value: Any) -> int:
@@ -18,7 +20,7 @@ def _width(value: Any) -> int:
 
 
 def _length(value: Any) -> int:
-    return len(value) if isinstance(value, (str, bytes)) else deep_size(value)
+    return len(value) if isinstance(value, (str, bytes)) else len(str(value))
 
 
 def _padded(_subject: Any = None, width: Any = 0, *_: Any, length: Any = 0, **__: Any) -> int:
@@ -51,19 +53,35 @@ def _filled(_subject: Any, *args: Any, **kwargs: Any) -> int:
     return max(map(_width, values), default=0) * deep_size(values)
 
 
+def widths_in(field: str) -> int:
+    return sum(map(int, _NUMBER.findall(field)))
+
+
 def formatted(pattern: Any, /, *args: Any, **kwargs: Any) -> int:
-    """Covers both `%` and `str.format`, whose widths are in the pattern or among the arguments."""
+    """For `%`, whose widths are in the pattern or among the arguments."""
     values = [*args, *kwargs.values()]
     for value in values[:]:
         values += value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
-    largest = max(map(_length, values), default=0)
-    size = 0
-    for field in _FIELD.findall(str(pattern)):
-        size += largest + sum(int(number[:18]) for number in _NUMBER.findall(field))
-        if "*" in field or "{" in field[1:]:
-            size += sum(abs(int(value)) for value in values if isinstance(value, int) or str(value).isdecimal())
-    return size
+    text = pattern.decode("latin-1") if isinstance(pattern, bytes) else str(pattern)
+    fields = " ".join((_NAMED_FIELD if "%(" in text else _FIELD).findall(text))
+    given = sum(abs(value) for value in values if isinstance(value, int)) if "*" in fields else 0
+    return fields.count("%") * max(map(_length, values), default=0) + widths_in(fields) + given
 
+
+def searched(subject: Any, sought: Any = None, *_: Any) -> int:
+    return _length(subject) * len(sought) if isinstance(sought, (str, bytes)) else 0
+
+
+def _summed(items: list[Any], attribute: Any = None, start: Any = 0) -> int:
+    return len(items) * (deep_size(items) + deep_size(start)) if isinstance(start, (list, tuple)) else 0
+
+
+SEARCHES = frozenset(["strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "rpartition"])
+"""The methods that may compare each character of a text with each of another."""
+FILTER_WORK: dict[str, Callable[..., int]] = {
+    "sum": _summed,
+    "urlize": lambda value, *_, **__: sum(len(word) ** 3 for word in str(value).split()),  # its patterns backtrack
+}
 
 METHODS: dict[str, Callable[..., int]] = {
     "center": _padded,
@@ -75,8 +93,6 @@ METHODS: dict[str, Callable[..., int]] = {
     "replace": _replaced,
     "join": _joined,
     "translate": _per_character,
-    "format": formatted,
-    "format_map": formatted,
 }
 
 FILTERS: dict[str, Callable[..., int]] = {

@@ -10,12 +10,10 @@ from jinja2.runtime import LoopContext, Macro
 from jinja2.utils import missing
 
 from foreword.template import growth
-from foreword.template.budget import SMALL, hold, metered, reserve, spend
+from foreword.template.budget import SMALL, check_bits, hold, metered, reserve, spend
 from foreword.template.resuming import Resumed
 from foreword.template.sandbox import Namespace, Sandbox, check_attribute_name
 from foreword.template.tally import Tallied, tallied, tally_of
-
-_MAX_INTEGER_BITS = 1 << 16
 
 
 class Runtime:
@@ -88,7 +86,7 @@ class Runtime:
 
     def multiply(self, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
-            self._check_bits(left.bit_length() + right.bit_length())
+            check_bits(left.bit_length() + right.bit_length())
         elif isinstance(left, int) or isinstance(right, int):
             times, repeated = (left, right) if isinstance(left, int) else (right, left)
             if isinstance(repeated, (str, bytes)):
@@ -99,12 +97,8 @@ class Runtime:
 
     def power(self, base: Any, exponent: Any) -> Any:
         if isinstance(base, int) and isinstance(exponent, int) and abs(base) > 1:
-            self._check_bits(base.bit_length() * exponent)
+            check_bits(base.bit_length() * exponent)
         return base**exponent
-
-    def _check_bits(self, bits: int) -> None:
-        if bits > _MAX_INTEGER_BITS:
-            reserve(1 << 62)
 
     def modulo(self, left: Any, right: Any) -> Any:
         if isinstance(left, (str, bytes)):
@@ -132,6 +126,10 @@ class Runtime:
 
     def method(self, value: Any, name: str) -> Callable[..., Any]:
         return self.callee(self.sandbox.getattr(value, name))
+
+    def seen(self, value: Any) -> Any:
+        """Shows `watch.py` a result that took no call."""
+        return value
 
     def fail(self, message: str, /, *_: Any, **__: Any) -> NoReturn:
         raise TemplateRuntimeError(message)

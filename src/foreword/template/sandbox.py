@@ -12,7 +12,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from foreword.template import growth
-from foreword.template.budget import CURRENT, hold, reserve, spend
+from foreword.template.budget import CURRENT, check_bits, check_work, hold, reserve, spend
+from foreword.template.formatting import format_text
 from foreword.template.tally import Tallied, tallied, tally_of
 from foreword.template.tojson import tojson
 
@@ -25,10 +26,8 @@ class Namespace:
     """What `namespace()` returns. Compiled code reads and writes its `__dict__` directly."""
 
     def __repr__(self) -> str:
-        text = f"<Namespace {self.__dict__!r}>"
         spend()
-        reserve(len(text))
-        return text
+        return f"<Namespace {hold(self.__dict__)!r}>"  # a list may hold it many times over
 
 
 def check_attribute_name(name: Any) -> None:
@@ -62,12 +61,15 @@ def _raise_exception(message: Any) -> NoReturn:
 
 def _strftime_now(format: str) -> str:
     CURRENT.get().dates_read += 1
+    reserve(growth.CHARACTERS_PER_DATE_CHARACTER * len(format))
     return datetime.now().strftime(format)
 
 
 def _trim(value: Any, chars: Any = None) -> Any:
-    text = (value if isinstance(value, str) else str(value)).strip(chars)
-    return _after_strip(value, text, chars)
+    text = value if isinstance(value, str) else str(value)
+    if chars:
+        check_work(growth.searched(text, chars))
+    return _after_strip(value, text.strip(chars), chars)
 
 
 def _after_strip(value: Any, stripped: Any, chars: Any = None) -> Any:
@@ -108,9 +110,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def _filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if name in _UNMETERED_FILTERS:
             return function
-        bound = growth.FILTERS.get(name)
+        bound, work = growth.FILTERS.get(name), growth.FILTER_WORK.get(name)
 
         def budgeted(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if work:
+                value = list(value) if name == "sum" else value
+                check_work(work(value, *args, **kwargs))
             if bound:
                 reserve(bound(value, *args, **kwargs))
             return _charged(function(value, *args, **kwargs))
@@ -146,8 +151,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call_method(self, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if bound := growth.METHODS.get(name):
             reserve(bound(owner, *args, **kwargs))
-        method = getattr(owner, name)
-        result = (super().wrap_str_format(method) or method)(*args, **kwargs)
+        if name in growth.SEARCHES:
+            check_work(growth.searched(owner, *args, *kwargs.values()))
+        if name == "format":
+            return _charged(format_text(self, owner, args, kwargs))
+        if name == "format_map":
+            if len(args) != 1 or kwargs:
+                raise TypeError("format_map() takes exactly one argument")
+            return _charged(format_text(self, owner, (), args[0]))
+        result = getattr(owner, name)(*args, **kwargs)
         if name in ("strip", "lstrip", "rstrip"):
             return _after_strip(owner, result, *args)
         return _charged(result)
@@ -157,4 +169,6 @@ def _charged(result: Any) -> Any:
     spend()
     if isinstance(result, (str, bytes, list)):
         reserve(len(result))
+    elif type(result) is int:
+        check_bits(result.bit_length())
     return result

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jinja2
@@ -17,6 +17,7 @@ from foreword.template.sandbox import Sandbox
 from foreword.template.source import TemplateSource
 from foreword.template.tally import tallied
 from foreword.template.tracing import TracingRuntime, TracingSandbox
+from foreword.template.watch import watched
 
 Render = Callable[[dict[str, Any], Memories | None], tuple[str, int]]
 
@@ -33,13 +34,19 @@ def _runtime(tracing: bool) -> Runtime:
 
 
 class Template:
-    """Renders what transformers renders. `weigh` gives the tally of a piece of the template's own text."""
+    """Renders what transformers renders. `weigh` gives the tally of a piece of the template's own text.
 
-    def __init__(self, source: TemplateSource, weigh: Callable[[str], int] = lambda _: 0) -> None:
+    `is_watched` is for a template that a request brought: see `watch.py`.
+    """
+
+    def __init__(
+        self, source: TemplateSource, weigh: Callable[[str], int] = lambda _: 0, *, is_watched: bool = False
+    ) -> None:
         self.source = source
+        self._is_watched = is_watched
         self.globals = _runtime(False).sandbox.globals.keys()
         try:
-            compiler = Compiler(source, _runtime(False).sandbox, weigh)
+            compiler = Compiler(source, _runtime(False).sandbox, weigh, is_watched)
             with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
                 self._code = compile(compiler.python(), "<chat template>", "exec")
         except Unsupported as error:
@@ -57,7 +64,7 @@ class Template:
         scope = _runtime(tracing).globals() | self._constants
         exec(self._code, scope)
         render: Render = scope["render"]
-        return render
+        return partial(watched, render) if self._is_watched else render
 
     @cached_property
     def _render_traced(self) -> Render:

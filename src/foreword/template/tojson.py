@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from foreword.cache import BoundedCache
-from foreword.template.budget import SMALL, deep_size, reserve
+from foreword.template.budget import BASE_CHARACTERS, SMALL, deep_size, reserve
 
 _encode = msgspec.json.Encoder(enc_hook=str.__str__).encode  # the hook takes subclasses of str, and nothing else
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -32,15 +32,28 @@ def tojson(
     text = None
     if usual_indent and separators is None and not ensure_ascii and not sort_keys:
         text = _quickly(x, indent or 0)
-    elif not usual_indent or separators is not None:
-        reserve(
-            deep_size(x) // 4 * ((indent if isinstance(indent, int) else deep_size(indent)) + deep_size(separators))
-        )
+    elif separators is not None:
+        reserve(deep_size(x) // 4 * deep_size(separators))
     if text is None:
+        if indent:
+            _reserve_indentation(x, indent if isinstance(indent, int) else len(indent))
         text = json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     if len(text) > SMALL:
         reserve(len(text))
     return text
+
+
+def _reserve_indentation(value: Any, width: int) -> None:
+    """A long list, nested deeply, takes hundreds of times its own size."""
+    level, depth, size = [value], 0, 0
+    while level:
+        size += len(level) * depth * width
+        inner: list[Any] = []
+        for item in level:
+            if isinstance(item, (dict, list, tuple)):
+                inner += item.values() if isinstance(item, dict) else item
+        level, depth = inner, depth + 1
+    reserve(size)
 
 
 def _quickly(value: Any, indent: int) -> str | None:
@@ -56,6 +69,8 @@ def _quickly(value: Any, indent: int) -> str | None:
         digits = data.translate(_DIGITS_TO_ZERO)
         if (digits.find(b"0e") >= 0 or digits.find(b"0.0000") >= 0) and _UNLIKE_FLOAT.search(data):
             return None
+        if indent and len(data) * indent * (data.count(b"[") + data.count(b"{")) > BASE_CHARACTERS:
+            _reserve_indentation(value, indent)
         known = msgspec.json.format(data, indent=indent).decode(), _NOT_FINITE.search(data) is not None
         if is_kept:
             _KNOWN.put((data, indent), known, _ENTRY_BYTES + len(data) + sys.getsizeof(known[0]))
