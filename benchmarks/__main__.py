@@ -9,10 +9,11 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from benchmarks.chart import bar_chart
 from benchmarks.compare import compare
 from benchmarks.corpus import MODEL_CONFIGS, Corpus, assemble_model, load_corpus
 from benchmarks.libraries import LIBRARIES, host_library
-from benchmarks.report import cost_table, start_table
+from benchmarks.report import Workloads, cost_table, ratios, start_table
 from benchmarks.sample import Contender
 from benchmarks.servers import serve, server_commands
 from benchmarks.vllm_rs import CACHE, fetch_vllm_rs
@@ -25,13 +26,17 @@ def over_http(model: str, folder: Path, corpus: Corpus, options: argparse.Namesp
             name: partial(stack.enter_context(serve(command)).measure, concurrency=options.concurrency)
             for name, command in server_commands(options.vllm_rs, folder).items()
         }
-        return _run_workloads(f"{model}: server CPU per request, over HTTP", contenders, corpus, options)
+        results = _run_workloads(contenders, corpus, options)
+    options.ratios[model] = ratios(results)
+    if options.chart:
+        options.chart.write_text(bar_chart("CPU time a request: vllm-rs over Foreword", options.ratios), "utf-8")
+    return cost_table(f"{model}: server CPU per request, over HTTP", results)
 
 
 def in_process(model: str, folder: Path, corpus: Corpus, options: argparse.Namespace) -> str:
     with ExitStack() as stack:
         contenders = {name: stack.enter_context(host_library(name, folder)) for name in LIBRARIES}
-        return _run_workloads(f"{model}: CPU per request, in process", contenders, corpus, options)
+        return cost_table(f"{model}: CPU per request, in process", _run_workloads(contenders, corpus, options))
 
 
 def at_start(model: str, folder: Path, corpus: Corpus, options: argparse.Namespace) -> str:
@@ -48,14 +53,14 @@ def at_start(model: str, folder: Path, corpus: Corpus, options: argparse.Namespa
 PARTS = {"http": over_http, "process": in_process, "start": at_start}
 
 
-def _run_workloads(title: str, contenders: dict[str, Contender], corpus: Corpus, options: argparse.Namespace) -> str:
+def _run_workloads(contenders: dict[str, Contender], corpus: Corpus, options: argparse.Namespace) -> Workloads:
     # Starting again from the seed gives every part and model the same bodies.
     author = Author(corpus, options.seed)
     results = {}
     for workload in options.workloads:
-        print(f"{title}: {workload}", file=sys.stderr)
+        print(workload, file=sys.stderr)
         results[workload] = compare(contenders, author, workload, runs=options.runs, scale=options.scale)
-    return cost_table(title, results)
+    return results
 
 
 def _subset(known: Collection[str], text: str) -> list[str]:
@@ -74,6 +79,8 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--scale", type=float, default=1.0, help="factor on the number of requests (default: 1)")
     parser.add_argument("--concurrency", type=int, default=4, help="HTTP connections (default: 4)")
     parser.add_argument("--vllm-rs", type=Path, metavar="PATH", help="the binary (default: download it with pip)")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="write the ratios over HTTP as an SVG chart")
+    parser.set_defaults(ratios={})
     options = parser.parse_args()
     if min(options.runs, options.scale, options.concurrency) <= 0:
         parser.error("--runs, --scale and --concurrency must be positive")

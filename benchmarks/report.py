@@ -1,20 +1,27 @@
 """Markdown tables. Every ratio is the peer's cost over Foreword's, so above 1 means that Foreword is cheaper."""
 
+from operator import truediv
 from statistics import fmean, geometric_mean, median
 
 from benchmarks.sample import Sample
 
+Workloads = dict[str, dict[str, list[Sample]]]
+"""Each maps the peer's name, then Foreword's, to one sample for each run."""
 
-def cost_table(title: str, workloads: dict[str, dict[str, list[Sample]]]) -> str:
-    """Each workload maps the peer's name, then Foreword's, to one sample for each run."""
-    rows, ratios = [], []
-    for workload, contenders in workloads.items():
-        peer, ours = contenders.values()
-        tokens = fmean(request.tokens for sample in ours for request in sample.fingerprints)
-        costs = microseconds(peer), microseconds(ours)
-        ratios.append(costs[0] / costs[1])
-        rows.append([workload, f"{tokens:,.0f}", *(f"{cost:,.0f}" for cost in costs), f"{ratios[-1]:.2f}x"])
-    rows.append(["geometric mean", "", "", "", f"{geometric_mean(ratios):.2f}x"])
+
+def ratios(workloads: Workloads) -> dict[str, float]:
+    found = {name: truediv(*map(microseconds, contenders.values())) for name, contenders in workloads.items()}
+    return found | {"geometric mean": geometric_mean(found.values())}
+
+
+def cost_table(title: str, workloads: Workloads) -> str:
+    rows = []
+    for workload, ratio in ratios(workloads).items():
+        figures = ["", "", ""]
+        if runs := list(workloads.get(workload, {}).values()):
+            tokens = fmean(request.tokens for sample in runs[1] for request in sample.fingerprints)
+            figures = [f"{figure:,.0f}" for figure in (tokens, *map(microseconds, runs))]
+        rows.append([workload, *figures, f"{ratio:.2f}x"])
     names = next(iter(workloads.values()))
     return _table(title, ["Workload", "Tokens", *(f"{name} (µs)" for name in names), "Ratio"], rows)
 

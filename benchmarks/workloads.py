@@ -138,7 +138,8 @@ def _text(author: Author, *, passages: int, length: int) -> Iterator[bytes]:
 
 
 def _ids(author: Author, *, count: int) -> Iterator[bytes]:
-    yield orjson.dumps({"model": SERVED_NAME, "tokens": author.random.choices(range(1_000, 30_000), k=count)})
+    ids = [int(300 * 100 ** author.random.random()) for _ in range(count)]  # as in text, low ids are the common ones
+    yield orjson.dumps({"model": SERVED_NAME, "tokens": ids})
 
 
 _QUOTED = ["<|im_end|>", "<|im_start|>", "<|eot_id|>", "</tool_call>"]

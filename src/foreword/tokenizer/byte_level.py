@@ -8,18 +8,22 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
+_AS_LATIN_1 = str.maketrans(BYTE_OF)
+_ALPHABET = frozenset(BYTE_OF)
 
-class ByteTable(dict[int, bytes]):
-    """Filled as tokens are met, so it is bounded by the vocabulary."""
+
+class ByteTable(dict[int, str]):
+    """Each token's bytes as Latin-1, which joins faster. Filled as tokens are met, so bounded by the vocabulary."""
 
     def __init__(self, spelling_of: Callable[[int], str | None]) -> None:
         self._spelling_of = spelling_of
 
-    def __missing__(self, token_id: int) -> bytes:
+    def __missing__(self, token_id: int) -> str:
         if (spelling := self._spelling_of(token_id)) is None:
-            return b""
-        is_bytes = BYTE_OF.keys() >= set(spelling)  # an added token need not be
-        return self.setdefault(token_id, bytes(map(BYTE_OF.__getitem__, spelling)) if is_bytes else spelling.encode())
+            return ""
+        is_bytes = _ALPHABET.issuperset(spelling)  # an added token need not be
+        self[token_id] = data = spelling.translate(_AS_LATIN_1) if is_bytes else spelling.encode().decode("latin-1")
+        return data
 
     def decode(self, ids: list[int]) -> str:
-        return b"".join(map(self.__getitem__, ids)).decode(errors="replace")
+        return "".join(map(self.__getitem__, ids)).encode("latin-1").decode(errors="replace")
