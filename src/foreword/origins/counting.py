@@ -37,6 +37,8 @@ class TurnCounter:
         assert markup.after_user and markup.after_result and tokenizer.vocab_size <= sys.maxunicode
         self._tokenizer = tokenizer
         self._pieces = pieces
+        self.takes_calls = True
+        """False for a template whose calls and results must be traced."""
         self._after_user, self._after_result = self._header(markup.after_user), self._header(markup.after_result)
         ends = markup.closing.enders, markup.closing.call_enders
         spelled = ([chr(tokenizer.added[token].id) for token in tokens] for tokens in ends)
@@ -60,11 +62,18 @@ class TurnCounter:
                 has_calls = "tool_calls" in message
                 if previous == role or not (has_calls or message.get("content")):
                     return None
+                if (has_calls or previous == "tool") and not self.takes_calls:
+                    return None
                 header = self._after_result if previous == "tool" else self._after_user
                 stem, search = header.stem, (self._end_of_calls if has_calls else self._end_of_text).search
-                begin = text.find(stem, position)
-                found = search(text, begin + len(stem)) if begin >= 0 else None
-                if found is None or text.find(stem, begin + 1, position := found.end()) >= 0:
+                if (begin := text.find(stem, position)) < 0:
+                    return None
+                found = search(text, begin + len(stem))
+                # Some templates leave the very last turn open.
+                if found is None and (is_open or message is not messages[-1]):
+                    return None
+                position = found.end() if found else len(text)
+                if text.find(stem, begin + 1, position) >= 0:
                     return None
                 # Some formats write reasoning as a message of its own.
                 while text.startswith(stem, position) and (found := search(text, position + len(stem))):
@@ -77,7 +86,8 @@ class TurnCounter:
                     return None
             previous = role
         last = self._after_result if previous == "tool" else self._after_user
-        return ranges if text.count(last.stem, position) == is_open else None
+        # No turn may be left over. Some templates write a generation prompt whether or not they are asked to.
+        return ranges if not 0 <= text.find(last.stem, position) < len(text) - len(last.whole) else None
 
     def _after_partial(self, header: _Header, text: str, start: int, end: int) -> int:
         """For a turn that lacks some of the rest, or whose first token reaches into it."""

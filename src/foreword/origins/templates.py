@@ -31,9 +31,11 @@ def _exchange(content: str | None, *ids: str, **more: str) -> list[JsonObject]:
 
 _QUESTION, _REPLY = message("user", USER), message("assistant", REPLY)
 _REASONED = {**_REPLY, "reasoning_content": REASONING}
-_TRIALS = [
+_CHAT_TRIALS = [
     [_QUESTION, _REPLY, message("user", LATER), _REPLY],
     [message("system", SYSTEM), _QUESTION, _REASONED, message("user", LATER), _REASONED],
+]
+_TOOL_TRIALS = [
     [_QUESTION, *_exchange(None, "first0001"), *_exchange(REPLY, "second002"), _REPLY, _QUESTION, _REPLY],
     [_QUESTION, *_exchange(None, "first0001", "second002", reasoning_content=REASONING), _REASONED],
 ]
@@ -70,8 +72,9 @@ class TemplateTurns:
         counter, source = None, renderer.template.source
         if _is_unforgeable(markup, renderer) and ruler.tokenizer.vocab_size <= sys.maxunicode:
             counter = TurnCounter(markup, ruler.tokenizer, ruler.pieces)
-            if not all(_agrees(counter, markup, renderer, request, messages, ruler) for messages in _TRIALS):
-                counter = None
+            agrees = partial(_agrees, counter, markup, renderer, request, ruler=ruler)
+            counter.takes_calls = all(map(agrees, _TOOL_TRIALS))
+            counter = counter if all(map(agrees, _CHAT_TRIALS)) else None
         stems = {opening.stem for opening in (markup.after_user, markup.after_result) if opening and opening.stem}
         is_fixed = all(leads.is_fixed(source, stem) for stem in stems)
         return Learned(markup, counter, None if is_fixed else leads.switches(source))
