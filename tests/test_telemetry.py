@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -13,9 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from foreword.protocol.requests import ChatRequest
 from foreword.telemetry import Metrics, Scope, Telemetry
+from foreword.telemetry.output import MAX_WAITING_BYTES, Output
 from foreword.telemetry.summary import describe_chat
 from tests.models import WEATHER, assistant, call, oracle_ids, result, system, text_parts, user
-from tests.scripted import ScriptedEngine, plain_response
+from tests.scripted import ScriptedEngine, plain_response, wait_until
 from tests.serving import logged_events, metric, serving
 
 CHAT = "/v1/chat/completions"
@@ -157,7 +159,7 @@ def test_workers_add_up_and_a_dead_ones_totals_stay(tmp_path):
     other.publish()
     del other
     samples = [it for family in text_string_to_metric_families(one.text().decode()) for it in family.samples]
-    values = {it.labels.get("le", it.name): it.value for it in samples if it.labels["model"] == 'a "model"'}
+    values = {it.labels.get("le", it.name): it.value for it in samples if it.labels.get("model") == 'a "model"'}
     assert [values[key] for key in ("0.001", "0.0025", "10.0", "foreword_stage_seconds_sum")] == [0, 1, 2, 5.002]
 
 
@@ -231,3 +233,20 @@ def test_a_canary_reaches_no_log_span_or_metric(folder, tmp_path, collector):
         it for it in vars(gen_ai).values() if isinstance(it, str)
     }
     assert [span.status.code for span in failed] == [2, 2]
+
+
+@pytest.mark.parametrize("is_blocking", [True, False])
+def test_a_log_that_nobody_reads_loses_lines_and_holds_up_nothing(is_blocking):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, is_blocking)
+    output, lines = Output(writing), [f"{number:9999}\n" for number in range(MAX_WAITING_BYTES // 5000)]
+    for line in lines:
+        output.write(line)
+    dropped = output.dropped
+    assert 0 < dropped < len(lines)
+    with open(reading) as pipe:
+        numbers = [lines.index(pipe.readline()) for _ in lines[dropped:]]
+    assert numbers == sorted(set(numbers))
+    output.write("to a closed pipe\n")
+    wait_until(lambda: output.dropped == dropped + 1)
+    os.close(writing)

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from foreword.server.models import Models
 from foreword.telemetry import Metrics, Telemetry
 from foreword.telemetry.metrics import PUBLISH_SECONDS
+from foreword.telemetry.output import STDERR
 
 _LAST_WORDS_SECONDS = 2
 
@@ -16,7 +17,8 @@ async def running(models: Models, telemetry: Telemetry) -> AsyncIterator[None]:
     metrics = telemetry.metrics
     publisher = asyncio.create_task(_publish(metrics))
     try:
-        yield
+        with STDERR.in_background():
+            yield
     finally:
         publisher.cancel()
     # The server has drained, or has cancelled what was left. Those still owe an error and an ending.

@@ -3,14 +3,19 @@
 import ctypes
 import gc
 import logging
+import multiprocessing
 import os
+import signal
 import sys
 import tempfile
+import threading
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 import uvicorn
 from uvicorn.config import STARTUP_FAILURE
+from uvicorn.supervisors import Multiprocess
 
 from foreword.checkpoint import locate
 from foreword.engines import Engine, open_engine
@@ -20,7 +25,9 @@ from foreword.server.asgi import App
 from foreword.server.connection import Connection
 from foreword.server.models import ServedModel
 from foreword.server.settings import Settings, parse_adapter
-from foreword.telemetry import Metrics, Telemetry, log_to_stderr
+from foreword.telemetry import Metrics, Telemetry
+from foreword.telemetry.lines import log_to
+from foreword.telemetry.output import STDERR
 from foreword.telemetry.spans import exporting_provider
 
 _SETTINGS_VARIABLE = "FOREWORD_WORKER_SETTINGS"
@@ -29,6 +36,17 @@ _GIL_SWITCH_SECONDS = 0.001
 _OPEN_FILES = 1 << 16
 _GC_THRESHOLD = 50_000
 _MALLOC_SETTINGS = {-3: 32 << 20, -1: 128 << 20}  # glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+# The lines of uvicorn and asyncio must not block on a full pipe either.
+_LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(levelname)s: %(message)s"}},
+    "handlers": {
+        "stderr": {"class": "logging.StreamHandler", "formatter": "plain", "stream": f"ext://{__name__}.STDERR"}
+    },
+    "root": {"handlers": ["stderr"]},
+    "loggers": {"uvicorn": {"level": "INFO"}},
+}
 
 
 def load_app(settings: Settings) -> App:
@@ -94,7 +112,7 @@ def _reuse_large_buffers() -> None:
 
 
 def _tuned_app(settings: Settings) -> App:
-    log_to_stderr(logging.CRITICAL if settings.log_level == "off" else settings.log_level.upper())
+    log_to(STDERR, logging.CRITICAL if settings.log_level == "off" else settings.log_level.upper())
     Connection.client_timeout = settings.client_timeout
     app = load_app(settings)
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)  # so that the loop need not wait long for a thread's large request
@@ -105,7 +123,15 @@ def _tuned_app(settings: Settings) -> App:
     return app
 
 
+def _end_with_parent() -> None:
+    """A worker that outlived a killed parent would keep the port from the next server."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def worker_app() -> App:
+    threading.Thread(target=_end_with_parent, name="foreword-parent", daemon=True).start()
     try:
         return _tuned_app(msgspec.json.decode(os.environ[_SETTINGS_VARIABLE], type=Settings))
     except LoadError as error:
@@ -113,31 +139,43 @@ def worker_app() -> App:
         sys.exit(STARTUP_FAILURE)
 
 
+class _Workers(Multiprocess):
+    def terminate_all(self) -> None:
+        # While the workers drain, a new client should be refused, and not left waiting in this socket's backlog.
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
+
+
 def serve(settings: Settings) -> None:
     if settings.workers == 1:
-        return _run(_tuned_app(settings), settings)
+        return uvicorn.run(_tuned_app(settings), **_uvicorn_options(settings))
     for model in settings.models:
         locate(model, settings.load_options.get("revision"))  # download once, not in every worker
     with tempfile.TemporaryDirectory(prefix="foreword-metrics-") as settings.metrics_folder:
         os.environ[_SETTINGS_VARIABLE] = msgspec.json.encode(settings).decode()
-        _run(f"{__name__}:{worker_app.__name__}", settings)  # workers are spawned: fastokens can hang after a fork
+        # Workers are spawned: fastokens can hang after a fork.
+        config = uvicorn.Config(f"{__name__}:{worker_app.__name__}", factory=True, **_uvicorn_options(settings))
+        workers = _Workers(config, [config.bind_socket()])
+        workers.run()
+    if any(worker.exitcode == STARTUP_FAILURE for worker in workers.processes):
+        sys.exit(STARTUP_FAILURE)
 
 
-def _run(app: App | str, settings: Settings) -> None:
-    uvicorn.run(
-        app,
-        factory=isinstance(app, str),
-        host=settings.host,
-        port=settings.port,
-        workers=settings.workers,
-        http=Connection,
-        interface="asgi3",
-        lifespan="on",
-        ws="none",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=settings.shutdown_timeout,
-        timeout_worker_healthcheck=60,
-    )
+def _uvicorn_options(settings: Settings) -> dict[str, Any]:
+    return {
+        "host": settings.host,
+        "port": settings.port,
+        "workers": settings.workers,
+        "http": Connection,
+        "interface": "asgi3",
+        "lifespan": "on",
+        "ws": "none",
+        "log_config": _LOGGING,
+        "access_log": False,
+        "proxy_headers": False,
+        "server_header": False,
+        "timeout_keep_alive": _KEEP_ALIVE_SECONDS,
+        "timeout_graceful_shutdown": settings.shutdown_timeout,
+        "timeout_worker_healthcheck": 60,
+    }

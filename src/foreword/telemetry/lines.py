@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 import time
 from typing import Any
 
@@ -51,6 +52,10 @@ def emit(level: int, event: str, scope: Scope, fields: dict[str, Any]) -> None:
 
 
 def log_to_stderr(level: int | str = logging.INFO) -> None:
-    logger.handlers = [logging.StreamHandler()]
+    log_to(sys.stderr, level)
+
+
+def log_to(stream: Any, level: int | str) -> None:
+    logger.handlers = [logging.StreamHandler(stream)]
     logger.propagate = False
     logger.setLevel(level)

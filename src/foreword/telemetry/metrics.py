@@ -9,11 +9,14 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import Any
 
 import msgspec
+
+from foreword.telemetry.output import STDERR
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 PUBLISH_SECONDS = 0.5
@@ -28,6 +31,7 @@ _FAMILIES = {
     "tokens": ("counter", "Tokens, by what was done with them.", ("model", "kind")),
     "cache_hits": ("counter", "Look-ups that a cache answered.", ("model", "cache")),
     "cache_queries": ("counter", "Look-ups in a cache.", ("model", "cache")),
+    "log_lines_dropped": ("counter", "Lines that standard error did not take.", ()),
 }
 
 Labels = tuple[Any, ...]
@@ -68,6 +72,7 @@ class Metrics:
         counts = {"generations": self.generations, "generations_running": self.running, "tokens": self.tokens}
         for name, counted in counts.items():
             yield from ((name, labels, [float(count)]) for labels, count in list(counted.items()))
+        yield "log_lines_dropped", (), [STDERR.dropped]
         for model, stats in self.caches.items():
             kv = self.tokens.get((model, "cached"), 0), self.tokens.get((model, "prompt"), 0)
             for cache, (hits, queries) in {**stats(), "kv": kv}.items():
@@ -82,7 +87,8 @@ class Metrics:
             draft.replace(self.file)
 
     def _of_all_workers(self, folder: Path) -> Iterator[Series]:
-        self.publish()
+        with suppress(OSError):  # on a full disk, the counts are those last published
+            self.publish()
         for file in folder.glob("*.json"):
             is_alive = time.time() - file.stat().st_mtime < _GONE_SECONDS
             published = msgspec.json.decode(file.read_bytes(), type=list[Series])
