@@ -1,29 +1,48 @@
 """HTTP as clients really speak it, slow ones too, and who is let in."""
 
 import asyncio
+import gc
 import http.client
 import json
 import socket
+import sys
+import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
+from click import BadParameter
+from uvicorn.server import ServerState
 
+from foreword.cli.serve import serve
 from foreword.server import App
+from foreword.server.connection import Connection
+from foreword.server.reader import Reader
 from tests.models import oracle
 from tests.scripted import wait_until
-from tests.serving import serving
+from tests.serving import metric, serving
+from tests.wide import test_playground
 
 TIMEOUT = 1
+WITHOUT_UVLOOP = "import sys; sys.modules['uvloop'] = None; from foreword.cli import main; main()"
+browser = test_playground.browser
 
 
-@pytest.fixture(scope="module")
-def client(folder):
+@pytest.fixture(
+    scope="module",
+    params=[("-m", "foreword"), pytest.param(("-c", WITHOUT_UVLOOP), marks=pytest.mark.wide)],
+    ids=["uvloop", "asyncio"],
+)
+def client(folder, request, tmp_path_factory):
+    log, program = tmp_path_factory.mktemp("log") / "log", (sys.executable, *request.param)
     limits = ["--client-timeout", TIMEOUT, "--max-requests", 3, "--max-body-bytes", 20_000_000]
-    with serving(folder, *limits) as client:
+    with log.open("w") as file, serving(folder, *limits, program=program, stderr=file) as client:
         yield client
+    assert "Traceback" not in log.read_text()
 
 
 class Line:
@@ -80,6 +99,30 @@ def test_requests_are_answered_in_order_however_they_are_cut(client):
             assert (answers(line, "x"), answers(line, "yy")) == (True, True)
 
 
+def test_a_head_that_began_in_the_read_before_is_not_taken_for_a_whole_one(client):
+    with Line(client) as line:
+        for _ in range(3):
+            line.send(request("a") + request("b") + request("c")[:2])
+            assert (answers(line, "a"), answers(line, "b")) == (True, True)
+            line.send(request("c")[2:])
+            assert answers(line, "c")
+
+
+def test_a_blank_line_after_a_body_begins_no_request():
+    reader = Reader(True)
+    for data in (request("a"), b"\r\n"):
+        reader.feed(data)
+    assert (len(reader.whole), reader.received) == (1, 0)
+
+
+def test_a_large_last_answer_arrives_whole(client):
+    with Line(client) as line:
+        line.send(request("\x7f " * 700_000, "Connection: close"))
+        line.file.peek(1)
+        assert line.read()[1]["count"] == 1 + 700_000 * (len(oracle().encode("\x7f ").ids) - 1)
+        assert line.is_closed()
+
+
 @pytest.mark.parametrize(
     ("headers", "version", "closes"),
     [
@@ -123,6 +166,7 @@ def test_an_early_refusal_leaves_the_connection_usable(client):
         (b"GET / HTTP/1.1\r\nA: " + b"a" * 70_000, 431),
         (b"POST /tokenize HTTP/1.1\r\nHo", 408),
         (request("hello")[:-3], 408),
+        (request("a late stall " * 200_000)[:-3], 408),
     ],
     ids=lambda it: str(it)[:30],
 )
@@ -163,6 +207,63 @@ def test_a_client_that_does_not_read_is_dropped(client):
 
 def is_open(client, line):
     return any(it.raddr == line.socket.getsockname() for it in psutil.Process(client.process.pid).net_connections())
+
+
+@asynccontextmanager
+async def in_process(app):
+    """Gives the port of a server on this loop."""
+    config, state = SimpleNamespace(loaded_app=app, timeout_keep_alive=60), ServerState()
+    server = await asyncio.get_running_loop().create_server(lambda: Connection(config, state), "127.0.0.1", 0)
+    async with server, asyncio.timeout(30):
+        yield server.sockets[0].getsockname()[1]
+        while state.connections or state.tasks:
+            await asyncio.sleep(0.01)
+
+
+class Panic(BaseException):
+    """What a Rust library raises."""
+
+
+@pytest.mark.parametrize("text", ["at once", "in a thread " * 20_000], ids=len)
+@pytest.mark.parametrize(("error", "status"), [(Panic, 500), (MemoryError, 503)])
+def test_any_failure_is_answered(front, monkeypatch, caplog, text, error, status):
+    def fail(*_):
+        raise error("canary")
+
+    async def ask():
+        async with in_process(App({"m": front})) as port, httpx.AsyncClient(trust_env=False) as client:
+            return await client.post(f"http://127.0.0.1:{port}/tokenize", json={"prompt": text})
+
+    monkeypatch.setattr(type(front), "tokenize", fail)
+    response = asyncio.run(ask())
+    assert (response.status_code, "retry-after" in response.headers) == (status, status == 503)
+    assert (error.__name__ in caplog.text, "canary" in caplog.text) == (True, False)
+
+
+def test_clients_that_leave_at_any_point_leave_nothing_behind(front):
+    large = request("a " * 100_000)
+    streams = [large + request("b"), large.replace(b"prompt", b"prompx") * 2, request("a" * 99, path="/no") + b"?"]
+
+    async def scenario():
+        async with in_process(app) as port:
+            for data in streams:
+                for cut in (2, 40, 150, len(large), len(data) - 1, len(data)):
+                    for waits in (0, 0.01):
+                        _, writer = await asyncio.open_connection("127.0.0.1", port)
+                        writer.write(data[:cut])
+                        await asyncio.sleep(waits)
+                        writer.close()
+
+    app = App({"m": front})
+    free = dict(vars(app.capacity))
+    gc.collect()
+    gc.disable()  # the server seldom collects
+    try:
+        asyncio.run(scenario())
+        assert not [it for it in gc.get_objects() if type(it) in (Connection, Reader)]
+    finally:
+        gc.enable()
+    assert vars(app.capacity) == free
 
 
 def test_a_body_of_very_many_values_is_refused_unparsed(client):
@@ -212,3 +313,71 @@ def test_the_real_server_screens_each_head(client):
         ]:
             line.send(request("a").replace(b"localhost", host.encode()))
             assert line.read()[0] == status
+
+
+def parsed(*arguments):
+    return serve.make_context("serve", ["model", *arguments]).params
+
+
+def test_origins_may_be_spelled_as_for_vllm():
+    origins = ["https://a.example", "http://[::1]:3000", "*"]
+    for spelling in (origins, [json.dumps(origins)]):
+        assert parsed("--allowed-origins", *spelling)["allowed_origins"] == origins
+
+
+@pytest.mark.parametrize(
+    "arguments", [*(("--allowed-origins", it) for it in ("[1]", "[*]", "a.example", "http://a/b")), ("--api-key", "")]
+)
+def test_a_setting_that_would_not_do_what_it_seems_to_is_refused(arguments):
+    with pytest.raises(BadParameter):
+        parsed(*arguments)
+
+
+@pytest.mark.wide
+def test_only_health_and_the_playground_need_no_key(folder):
+    with serving(folder, "--api-key", "k") as client, Line(client) as line:
+        routes = client.get("/openapi.json", headers={"authorization": "Bearer k"}).json()["paths"]
+        odd = ["/nope", "/health/../metrics", "/playground/../metrics", "/playground/nope.js", "//metrics"]
+        statuses = {}
+        for path in [*routes, *odd, "/", "/playground/main.js"]:
+            for method in ("GET", "POST", "OPTIONS"):
+                line.send(request("a", "Authorization: Bearer k") * 2)
+                assert (answers(line, "a"), answers(line, "a")) == (True, True)
+                line.send(f"{method} {path} HTTP/1.1\r\n\r\n".encode())
+                statuses[path, method], _ = line.read(has_body=False)
+                line.file.read(int(line.headers["content-length"]))
+    assert {path for (path, _), status in statuses.items() if status != 401} == {"/", "/playground/main.js", "/health"}
+
+
+_DRIVE = """async url => {
+    const body = '{"prompt": "a"}', json = {"content-type": "application/json"};
+    await fetch(url, {method: "POST", body, mode: "no-cors"});
+    await fetch(url, {method: "POST", body, mode: "no-cors", referrerPolicy: "no-referrer"});
+    return fetch(url, {method: "POST", body, headers: json}).then(it => it.status, () => "blocked");
+}"""
+_FORM = """<form method=POST enctype=text/plain action=%s><input name='{"prompt": "a' value='"}'><button>Go</button>"""
+
+
+@pytest.mark.wide
+def test_in_chromium_only_an_allowed_site_drives_the_server(folder, request, monkeypatch, tmp_path):
+    names = "--host-resolver-rules=MAP *.example 127.0.0.1"
+    monkeypatch.setattr(test_playground, "QUIET", [*test_playground.QUIET, names, "--no-proxy-server"])
+    page = request.getfixturevalue("browser").new_page()
+    site = HTTPServer(("127.0.0.1", 0), lambda *it: SimpleHTTPRequestHandler(*it, directory=tmp_path))
+    threading.Thread(target=site.serve_forever, daemon=True).start()
+    friend = f"http://friend.example:{site.server_port}"
+    with site, serving(folder, "--allowed-origins", json.dumps([friend])) as client:
+        url = str(client.base_url.join("/tokenize"))
+        (tmp_path / "index.html").write_text(_FORM % url)
+        for host in ("other.example", "127.0.0.1"):
+            page.goto(f"http://{host}:{site.server_port}")
+            assert page.evaluate(_DRIVE, url) == "blocked"
+            with page.expect_navigation():
+                page.click("button")
+        assert page.goto(f"http://rebound.example:{client.base_url.port}/v1/models").status == 403
+        assert page.evaluate(_DRIVE, "/tokenize") == 403
+        assert metric(client, "requests_total", route="/tokenize", status="403") == 11
+        assert metric(client, "tokens_total") == 0
+        page.goto(friend)
+        assert page.evaluate(_DRIVE, url) == 200
+        site.shutdown()

@@ -1,11 +1,32 @@
 """The serve command."""
 
+import json
 import os
+import re
 from typing import Any
 
 import click
 
 from foreword.cli import loading, options
+
+_ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://[^/\s,*]+/?", re.IGNORECASE)
+
+
+def _origins(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """vLLM takes them as one JSON list."""
+    try:
+        origins = [it for value in values for it in (json.loads(value) if value.lstrip()[:1] == "[" else [value])]
+        if all(map(_ORIGIN.fullmatch, origins)):
+            return origins
+    except (ValueError, TypeError):
+        pass
+    raise click.BadParameter("give origins such as https://app.example:8443, or '*', or a JSON list of them.")
+
+
+def _keys(_context: click.Context, _option: click.Parameter, keys: tuple[str, ...]) -> list[str]:
+    if not all(map(str.strip, keys)):
+        raise click.BadParameter("an empty key would let anyone in. Is its variable set?")
+    return [key.strip() for key in keys]
 
 
 @click.command(cls=options.ListCommand, context_settings={"show_default": True})
@@ -16,9 +37,16 @@ from foreword.cli import loading, options
 @click.option("--lora-modules", "adapters", multiple=True, metavar="NAME=PATH", help="Adapters to serve by name.")
 @click.option("--workers", type=click.IntRange(1), default=1, metavar="N", help="The number of processes.")
 @click.option(
-    "--api-key", "api_keys", multiple=True, envvar="FOREWORD_API_KEY", help="A request must bear one of these."
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    envvar="FOREWORD_API_KEY",
+    callback=_keys,
+    help="A request must bear one of these.",
 )
-@click.option("--allowed-origins", multiple=True, metavar="URL", help="Sites whose pages may call this server.")
+@click.option(
+    "--allowed-origins", multiple=True, metavar="URL", callback=_origins, help="Sites whose pages may call this server."
+)
 @click.option("--allowed-hosts", multiple=True, metavar="NAME", help="Public names by which this server is reached.")
 @click.option("--max-body-bytes", type=click.IntRange(1), default=64 << 20, metavar="N", help="Refuse larger requests.")
 @click.option(
@@ -29,7 +57,7 @@ from foreword.cli import loading, options
     type=click.FloatRange(0.1, 86400),
     default=30,
     metavar="SECONDS",
-    help="How long a client may take to send a request or read an answer, plus a second for each 16 KiB.",
+    help="How long a client may stall, or lag behind 16 KiB a second, as it sends or reads.",
 )
 @click.option(
     "--engine",

@@ -73,6 +73,9 @@ class _AsgiChannel:
     async def stream(self, data: bytes, *, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
+    def has_left(self) -> bool:
+        return False  # ASGI tells only those who wait for it
+
     async def departure(self) -> None:
         while (await self.receive())["type"] != "http.disconnect":
             pass

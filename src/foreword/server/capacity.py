@@ -7,6 +7,10 @@ MAX_REQUESTS = 4096
 LARGEST_BODIES = 8
 
 
+def out_of_memory() -> RequestError:
+    return RequestError("The server is short of memory. Try again shortly, or send less.", code="overloaded")
+
+
 class Capacity:
     """A request that arrives in one piece and is answered at once is never in flight."""
 

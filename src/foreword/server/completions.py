@@ -33,10 +33,7 @@ async def deliver(generation: Generation, exchange: Exchange, channel: Channel) 
     except asyncio.CancelledError:
         if watcher.done() and not task.uncancel():
             raise ConnectionAbortedError from None
-        farewell = error_response(EngineError("The server is shutting down. Try again.", "engine_unavailable"))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
-                await send_error(farewell, exchange, channel)
+        await send_farewell(exchange, channel)
         raise
     finally:
         watcher.cancel()
@@ -53,6 +50,14 @@ async def _stream(generation: Generation, exchange: Exchange, channel: Channel) 
                 await channel.stream(b"data: %b\n\n" % to_json(chunk))
             except OSError:
                 raise ConnectionAbortedError from None
+
+
+async def send_farewell(exchange: Exchange, channel: Channel) -> None:
+    """For a request that shutdown cuts short."""
+    farewell = error_response(EngineError("The server is shutting down. Try again.", "engine_unavailable"))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_FAREWELL_SECONDS):
+            await send_error(farewell, exchange, channel)
 
 
 async def send_error(error: Response, exchange: Exchange, channel: Channel) -> None:

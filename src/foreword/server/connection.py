@@ -38,10 +38,11 @@ class Connection(asyncio.Protocol):
         self._task: asyncio.Task[None] | None = None
         self._is_ending = self._is_broken = self._is_paused = False
         self._drained: asyncio.Event | None = None
-        self._unread = 0
+        self._unread = self._received = 0
+        """As last seen, of the answer's bytes and of the request's."""
         self._gone = asyncio.Event()
         self._since = perf_counter()
-        """When the wait for the client began."""
+        """When the wait for the client began. The bytes that it moves bring this forward."""
         self._dated: object = None
         self._usual_head = b""
 
@@ -124,8 +125,11 @@ class Connection(asyncio.Protocol):
     def _answer(self, exchange: Exchange, body: bytes) -> None:
         if not exchange.is_answered:
             service = self._service
-            early = None if exchange.is_admitted else service.screen(exchange)
-            answer = service.answer(exchange, body, self) if early is None else early
+            try:
+                early = None if exchange.is_admitted else service.screen(exchange)
+                answer = service.answer(exchange, body, self) if early is None else early
+            except BaseException as error:  # a panic in a Rust library is no Exception
+                answer = service.fail(exchange, error)  # type: ignore[arg-type]
             if type(answer) is not Response:
                 return self._start_task(exchange, answer)  # type: ignore[arg-type]
             self._write(exchange, answer)
@@ -135,13 +139,23 @@ class Connection(asyncio.Protocol):
         def end(task: asyncio.Task[None]) -> None:
             self._server.tasks.discard(task)
             self._task = None
-            exchange.is_last |= task.cancelled() or task.exception() is not None
-            self._finish(exchange)
-            self._advance()
+            if task.cancelled():
+                exchange.is_last = True
+            elif error := task.exception():
+                exchange.is_last = True
+                response = self._service.fail(exchange, error)  # type: ignore[arg-type]
+                if not (exchange.is_streaming or self._transport.is_closing()):
+                    self._write(exchange, response)
+            self._go_on()
 
         self._answering, self._task = exchange, self._loop.create_task(work)
         self._server.tasks.add(self._task)
         self._task.add_done_callback(end)
+
+    def _go_on(self) -> None:
+        if self._answering and not self._task:
+            self._finish(self._answering)
+        self._advance()
 
     def _finish(self, exchange: Exchange) -> None:
         self._since = perf_counter()
@@ -163,23 +177,30 @@ class Connection(asyncio.Protocol):
         if drained:
             drained.set()
         if self._answering and not self._task:
-            self._finish(self._answering)
-            self._loop.call_soon(self._advance)
+            self._loop.call_soon(self._go_on)  # asyncio's transport would end twice if it were closed from here
 
     def _check_client(self) -> None:
         self._timer = self._loop.call_later(self.client_timeout / 4, self._check_client)
-        reader, waited = self._reader, perf_counter() - self._since
+        reader = self._reader
         if self._drained is not None or self._transport.is_closing():
-            taken = max(self._unread - self._transport.get_write_buffer_size(), 0)
-            if waited > self.client_timeout + taken / MIN_BYTES_PER_SECOND:
+            before, self._unread = self._unread, self._transport.get_write_buffer_size()
+            if self._is_late(before - self._unread):
                 self._transport.abort()
         elif self._answering or reader.whole:
             return
         elif not reader.received or (reader.arriving and reader.arriving.is_answered):
-            if waited > (self.client_timeout if reader.received else self._idle_seconds):
+            if perf_counter() - self._since > (self.client_timeout if reader.received else self._idle_seconds):
                 self._transport.close()
-        elif waited > self.client_timeout + reader.received / MIN_BYTES_PER_SECOND:
-            self._give_up(RequestError("The request arrived too slowly.", code="client_timeout"))
+        else:
+            before, self._received = self._received, reader.received
+            if self._is_late(reader.received - before):
+                self._give_up(RequestError("The request arrived too slowly.", code="client_timeout"))
+
+    def _is_late(self, moved_bytes: int) -> bool:
+        """Time cannot be saved up, or a client that stalled late in a large body would hold its bytes for an hour."""
+        now = perf_counter()
+        self._since = min(self._since + max(moved_bytes, 0) / MIN_BYTES_PER_SECOND, now)
+        return now - self._since > self.client_timeout
 
     def _give_up(self, error: RequestError) -> None:
         """Nothing more can be read from this connection. The requests before the fault are still answered."""
@@ -237,6 +258,9 @@ class Connection(asyncio.Protocol):
             data = b"%x\r\n%b\r\n%b" % (len(data), data, b"0\r\n\r\n" if is_last else b"")
         if not self._transport.is_closing():
             self._transport.write(data)
+
+    def has_left(self) -> bool:
+        return self._gone.is_set()
 
     async def departure(self) -> None:
         await self._gone.wait()

@@ -75,5 +75,8 @@ class Channel(Protocol):
     async def stream(self, data: bytes, *, is_last: bool = False) -> None:
         """May raise OSError if the client has left."""
 
+    def has_left(self) -> bool:
+        """Whether the client is known to have left. Any thread may ask."""
+
     async def departure(self) -> None:
         """Returns when the client leaves."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from foreword.engines import EngineError
 from foreword.errors import RequestError
 from foreword.protocol.responses import ErrorInfo, ErrorResponse, to_json
+from foreword.server.capacity import out_of_memory
 from foreword.server.exchange import JSON, Response
 from foreword.server.routes import POSTS
 from foreword.telemetry.lines import Scope, emit, logger
@@ -35,6 +36,8 @@ _FIELDS = frozenset(name for route in POSTS.values() for name in route.request._
 
 
 def error_response(error: Exception) -> Response:
+    if isinstance(error, MemoryError):
+        error = out_of_memory()
     if not isinstance(error, RequestError | EngineError):
         return Response(500, to_json(ErrorResponse(ErrorInfo("Internal error.", "InternalServerError", None, 500))))
     status, kind = _STATUSES.get(error.code, (400, "BadRequestError"))

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import httptools
 
 from foreword.errors import RequestError
+from foreword.server.capacity import out_of_memory
 from foreword.server.exchange import Exchange, Header
 
 MAX_HEAD_BYTES = 64 << 10
@@ -48,10 +49,13 @@ class Reader:
         count = len(self.whole)
         try:
             self._parse(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if isinstance(error.__context__, MemoryError):
+                raise out_of_memory() from None
             raise RequestError("The request is not valid HTTP/1.1.") from None
         if len(self.whole) == count:
-            self.received += len(data)
+            if self._url or not data.isspace():  # some clients end a body with a blank line
+                self.received += len(data)
             if self.arriving is None and self.received > MAX_HEAD_BYTES:
                 raise RequestError(f"The headers are larger than {MAX_HEAD_BYTES:,} bytes.", code="head_too_large")
         else:
@@ -115,7 +119,9 @@ class RepeatedHead:
         end = len(data) - len(body)
         is_plain = not (exchange.is_last or exchange.added_headers or b"x-request-id" in exchange.headers)
         if is_plain and data.find(b"\r\n\r\n") + 4 == end and (length := _LENGTH.search(data, 0, end)):
-            return cls(data[: length.start(1)], data[length.end(1) : end], exchange)
+            before = data[: length.start(1)]
+            if before[:5] == b"POST ":  # or else its first letters came with the request before it
+                return cls(before, data[length.end(1) : end], exchange)
         return None
 
     def read(self, data: bytes) -> tuple[Exchange, bytes] | None:
