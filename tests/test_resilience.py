@@ -1,11 +1,15 @@
 """Engines that are down or slow, readers that are slow or leave, and shutdown."""
 
 import asyncio
+import errno
 import gc
 import itertools
 import json
+import os
 import random
 import socket
+import subprocess
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +23,7 @@ from foreword.engines import EngineError, Gateway, open_engine
 from tests.models import oracle, oracle_ids, user
 from tests.scripted import ScriptedEngine, wait_until
 from tests.serving import logged_events, metric, serving
+from tests.wide.corpus import CORPUS, IS_SET
 
 CHAT = "/v1/chat/completions"
 HI = {"messages": [user("hi")]}
@@ -189,3 +194,51 @@ def test_a_client_that_never_reads_does_not_grow_the_server(folder, engine):
             wait_until(has_stalled, 90)
             assert process.memory_info().rss - before < 8 << 20
         wait_until(lambda: engine.aborted == 1)
+
+
+def is_refused(port):
+    with socket.socket() as probe:
+        probe.settimeout(5)
+        return probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_workers_drain_and_free_the_port_however_their_parent_ends(folder, engine, tmp_path, ending):
+    engine.play(itertools.repeat(oracle_ids("a")[0]), delay=0.05)
+    options = ["--engine", f"vllm={engine.url}", "--workers", 2, "--shutdown-timeout", 600]
+    with serving(folder, *options, env=os.environ | {"TMPDIR": str(tmp_path)}) as client:
+        children = psutil.Process(client.process.pid).children()
+        with client.stream("POST", CHAT, content=_BODY):
+            getattr(client.process, ending)()
+            wait_until(lambda: is_refused(client.base_url.port))
+            assert engine.running == 1
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                wait_until(lambda child=child: child.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.wide
+def test_a_worker_is_replaced_after_the_log_pipe_has_closed(folder):
+    with serving(folder, "--workers", 2, stderr=subprocess.PIPE) as client:
+        client.process.stderr.close()
+        for child in psutil.Process(client.process.pid).children():
+            if "spawn_main" in " ".join(child.cmdline()):
+                child.kill()
+                child.wait(60)
+        assert client.get("/health").status_code == 200
+
+
+@pytest.mark.wide
+def test_workers_that_cannot_start_fail_the_command(folder):
+    command = [sys.executable, "-m", "foreword", "serve", folder, "--workers", "2", "--port", "0", "--engine", "no"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, "llama.cpp=URL" in ended.stderr) == (3, True)
+
+
+@pytest.mark.wide
+@pytest.mark.skipif(not IS_SET, reason="FOREWORD_TEST_DATA is not set")
+def test_a_short_soak():
+    from benchmarks.soak import soak
+
+    assert soak(CORPUS, seconds=15, rate=8)["faults"] == []
