@@ -313,6 +313,7 @@ class TestNothingIsLost:
         ({"messages": [user("x", tool_calls=[call({})])]}, "messages[0].tool_calls"),
         ({"messages": [assistant("x", tool_calls={})]}, "messages[0].tool_calls"),
         ({"messages": [assistant("x", tool_calls=[{"id": "1"}])]}, "messages[0].tool_calls[0]"),
+        ({"messages": [assistant("x", tool_calls=[call({}, id=[])])]}, "messages[0].tool_calls[0]"),
         ({"messages": [assistant("x", reasoning=[1])]}, "messages[0].reasoning"),
         ({"messages": [result("x", id=1)]}, "messages[0].tool_call_id"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),

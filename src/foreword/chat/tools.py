@@ -11,6 +11,7 @@ from foreword.errors import RequestError
 from foreword.protocol.requests import JsonObject
 
 SHORT_ID_LENGTH = 9
+_ID_TYPES = frozenset([str, type(None)])
 _decode = msgspec.json.Decoder().decode
 
 
@@ -55,7 +56,7 @@ def short_id(call_id: str) -> str:
 def fit_call(call: Any, traits: Traits, message: int, position: int) -> tuple[JsonObject, str]:
     """The call, and the kind of its arguments: "empty", "object", "string" or "other"."""
     function = call.get("function") if type(call) is dict else None
-    if type(function) is not dict or type(function.get("name")) is not str or type(call.get("id") or "") is not str:
+    if type(function) is not dict or type(function.get("name")) is not str or type(call.get("id")) not in _ID_TYPES:
         raise RequestError(
             'a call is {"id": "...", "type": "function", "function": {"name": "...", "arguments": "..."}}.',
             f"messages[{message}].tool_calls[{position}]",
