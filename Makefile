@@ -1,10 +1,11 @@
 PYTHON ?= python3
+SECONDS ?= 60
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 NEWEST := .cache/newest
 QUICK := -q -n auto --maxprocesses 4 --ignore tests/wide
 
-.PHONY: serve test test-wide test-newest lint bench
+.PHONY: serve test test-wide test-newest fuzz lint bench
 
 serve: .venv/.base  ## Serve MODEL on 127.0.0.1:8000; ARGS takes more flags
 	$(BIN)/foreword serve $(MODEL) $(ARGS)
@@ -20,6 +21,10 @@ test-newest: .venv/.dev  ## The quick tests and the C example on Python 3.13, wi
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(NEWEST) --editable '.[dev]'
 	$(NEWEST)/bin/pytest $(QUICK)
 	$(NEWEST)/bin/pytest -q -m wide tests/wide/capi/test_programs.py::test_the_example
+
+fuzz: .venv/.dev  ## Each fuzz target for SECONDS, so about 9 minutes in all; ARGS may name some
+	$(BIN)/pip install --quiet --constraint constraints.txt atheris schemathesis
+	$(BIN)/python -m tests.fuzz $(SECONDS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
