@@ -24,11 +24,12 @@ from tests.serving import serving
 _CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 _REPLY = oracle_ids('<think>a</think>b<tool_call>{"name": "weather", "arguments": {}}</tool_call><|end|>')
 _CHAT = {"messages": [user("hi")], "tools": [WEATHER]}
+_PROMPT = {"prompt": "hi", "max_tokens": 50}
 _GENERATED = {"choices": [{"token_ids": _REPLY}]}
 # The document cannot say what makes sense, so few requests from it alone get far. Their fields also go into one that does.
 _SENSIBLE = {
     **dict.fromkeys(["/v1/chat/completions", "/v1/chat/completions/render", "/tokenize", "/explain"], _CHAT),
-    **dict.fromkeys(["/v1/completions", "/v1/completions/render"], {"prompt": "hi", "max_tokens": 50}),
+    **dict.fromkeys(["/v1/completions", "/v1/completions/render"], _PROMPT),
     "/v1/chat/completions/derender": {"generate_response": _GENERATED, "chat_request": _CHAT},
     "/v1/completions/derender": {"generate_responses": [_GENERATED]},
     "/diff": {"a": _CHAT, "b": _CHAT},
