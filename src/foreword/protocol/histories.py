@@ -13,20 +13,22 @@ from sys import getsizeof
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from foreword.cache import BoundedCache
 from foreword.protocol.parsing import check_size, parse_request
 from foreword.protocol.requests import ChatRequest, JsonObject, TokenizeRequest
 
-R = TypeVar("R", bound=msgspec.Struct)
+R = TypeVar("R", bound=Struct)
 
 MESSAGES_CACHE_BYTES = 192 << 20
-TOOLS_CACHE_BYTES = 64 << 20
+TOOLS_CACHE_BYTES = 128 << 20
 _WORTH_SHARING = 4096  # bytes of a body
 _SEARCHED_BYTES = 128 << 10  # at each end of a body
 _REPLIES_TRIED = 3  # a load balancer may have sent the turns in between to others
 _KEY_BYTES = 256
-_MARK_BYTES = 300
+_LONG_HEAD = 1024
+_MARK_BYTES, _FRAME_BYTES = 300, 2000
 _COPIES = 4  # parsed messages are also kept as the template needs them, and rendered
 _BYTES_PER_JSON_BYTE = 32  # the most that parsed JSON takes
 _MESSAGES = re.compile(rb'"messages"\s{0,9}:\s{0,9}\[')
@@ -56,25 +58,34 @@ def _shared(items: list[JsonObject], json: bytes | memoryview, size: int, made: 
     return shared
 
 
-class _Entry(NamedTuple):
+class _Frame(Struct, gc=False):
+    """A body but for the inside of its list of messages."""
+
+    before: bytes
+    after: bytes
+    request: Any
+    """Only copies of it are handed out."""
+    size: int
+
+
+class _Entry(Struct, gc=False):
     messages: Shared
-    request: Any = None
-    """Never handed out itself."""
-    before: bytes = b""
-    after: bytes | memoryview = b""
-    """With `before`, the rest of the body."""
+    frame: _Frame | None = None
 
 
-# Finding where the messages end takes a pass of its own, which is made only once a conversation has come back.
-_SEEN_ONCE = _Entry(_shared([], b"", 0))
+# Finding where the messages end takes a pass of its own, which is made only for what has come back.
+_NO_MESSAGES = _shared([], b"", 0)
+_SEEN_ONCE, _FRAME_SEEN_ONCE = _Entry(_NO_MESSAGES), _Frame(b"", b"", None, 0)
 
 
-class Lead(NamedTuple):
+class Lead(Struct, gc=False):
     """What a glance at a body finds. It is checked in full before anything is shared."""
 
     start: int
     """Where its messages begin."""
-    key: Hashable | None
+    frame_key: Hashable
+    frame: _Frame | None
+    key: Hashable | None = None
     """By which its next turn will look for it."""
     earlier_key: Hashable | None = None
     earlier: _Entry | None = None
@@ -91,7 +102,7 @@ class _Decoders(NamedTuple):
 
 
 @cache
-def _decoders(kind: type[msgspec.Struct]) -> _Decoders:
+def _decoders(kind: type[Struct]) -> _Decoders:
     def leaving_raw(*names: str) -> Callable[[bytes], Any]:
         fields = [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in names]
         variant = msgspec.defstruct(kind.__name__, fields, bases=(kind,), kw_only=True)
@@ -108,86 +119,106 @@ class Histories:
 
     def __init__(self) -> None:
         self._messages: BoundedCache[Hashable, _Entry] = BoundedCache(MESSAGES_CACHE_BYTES)
-        self._tools: BoundedCache[Hashable, Shared] = BoundedCache(TOOLS_CACHE_BYTES)
+        self._frames: BoundedCache[Hashable, _Frame] = BoundedCache(TOOLS_CACHE_BYTES // 2)
+        self._tools: BoundedCache[Hashable, Shared] = BoundedCache(TOOLS_CACHE_BYTES // 2)
 
     def find(self, body: bytes) -> Lead | None:
         """A conversation is known by what stands before its latest reply, which is its next turn's last but one."""
         if len(body) < _WORTH_SHARING or (opening := _MESSAGES.search(body, 0, _SEARCHED_BYTES)) is None:
             return None
-        start, end = opening.end(), len(body)
-        first, own_key = max(start, end - _SEARCHED_BYTES), None
+        start = opening.end()
+        # A frame is known by the end of its longer side, where the tools are.
+        frame_key = start, hash(body[start - _KEY_BYTES : start] if start > _LONG_HEAD else body[-_KEY_BYTES:])
+        frame = self._frames.get(frame_key)
+        lead = Lead(start, frame_key, frame)
+        end = len(body) - len(frame.after) if frame and body.endswith(frame.after) else len(body)
+        first = max(start, end - _SEARCHED_BYTES)
         for _ in range(_REPLIES_TRIED):
             if (end := body.rfind(_REPLY, first, end)) < 0:
                 break
             if body.endswith(_BEFORE_REPLY, 0, end):
                 key = end - start, hash(body[max(start, end - _KEY_BYTES) : end])
-                own_key = own_key or key
+                lead.key = lead.key or key
                 if earlier := self._messages.get(key):
-                    return Lead(start, own_key, key, earlier, len(earlier.messages.json))
-        return Lead(start, own_key)
+                    lead.earlier_key, lead.earlier, lead.known = key, earlier, len(earlier.messages.json)
+                    break
+        return lead
 
     def parse(self, body: bytes, kind: type[R], lead: Lead | None) -> R:
         """What `parse_request` gives. `lead` is from `find`."""
         if lead is None or (kind is not ChatRequest and kind is not TokenizeRequest):
             return parse_request(body, kind)
         check_size(body)
-        decoders = _decoders(kind)
+        request: Any = None
         try:
-            request = self._continued(body, kind, lead, lead.earlier) if lead.earlier else None
+            if lead.earlier:
+                request = self._continued(body, kind, lead, lead.earlier)
             if request is None:
-                request = decoders.with_raw_tools(body)
-                request.tools = self._shared_tools(request, decoders)
-                if lead.key:
-                    self._messages.put(lead.key, _SEEN_ONCE, _MARK_BYTES)
+                request = self._begun(body, kind, lead)
         except (ValueError, RecursionError):
             return parse_request(body, kind)  # which names the fault, or takes off a byte order mark
         parsed: R = request
         return parsed
 
-    def _continued(self, body: bytes, kind: type[msgspec.Struct], lead: Lead, entry: _Entry) -> Any:
-        earlier, start, decoders = entry.messages, lead.start, _decoders(kind)
-        known_end = start + len(earlier.json)
-        before = body[:start]
-        request: Any
-        try:
-            if (
-                kind in type(entry.request).__bases__
-                and before == entry.before
-                and body.endswith(entry.after, known_end)
-            ):
-                request, added = copy(entry.request), body[known_end : len(body) - len(entry.after)]
-            elif found := self._spliced(before, body[known_end:], decoders, is_first=not earlier):
-                request, added = found
-            else:
-                return None
-            # The salt first, so that the time taken tells nothing of another's messages.
-            if earlier and (request.cache_salt != entry.request.cache_salt or not body.startswith(earlier.json, start)):
-                return None
-            new = decoders.messages(b"[{}%b]" % added)[1:] if earlier else decoders.messages(b"[%b]" % added)
-        except msgspec.DecodeError:
-            return None
-        if len(earlier) + len(new) > decoders.max_messages:
-            return None
-        end, whole = known_end + len(added.rstrip()), memoryview(body)
-        request.messages = messages = _shared(earlier, whole[start:end], earlier.size + _deep_size(new), earlier.made)
-        messages += new
-        messages.has_parts = earlier.has_parts or list in [type(message.get("content")) for message in new]
-        tools_size, tools_json = (request.tools.size, request.tools.json) if request.tools else (0, b"")
-        other_bytes = len(body) - len(messages.json) - len(tools_json)
-        size = len(body) + _COPIES * messages.size + tools_size + _BYTES_PER_JSON_BYTE * other_bytes
-        self._messages.take(lead.earlier_key)
-        self._messages.put(lead.key, _Entry(messages, copy(request), before, whole[end:]), size)
+    def _begun(self, body: bytes, kind: type[Struct], lead: Lead) -> Any:
+        decoders = _decoders(kind)
+        if lead.frame and (frame := self._frame(body, kind, lead, None, lead.start)):
+            request = copy(frame.request)
+            request.messages = decoders.messages(memoryview(body)[lead.start - 1 : len(body) - len(frame.after) + 1])
+        else:
+            request = decoders.with_raw_tools(body)
+            request.tools = self._shared_tools(request, decoders)
+            if request.tools:
+                self._frames.put(lead.frame_key, _FRAME_SEEN_ONCE, _MARK_BYTES)
+        if lead.key:
+            self._messages.put(lead.key, _SEEN_ONCE, _MARK_BYTES)
         return request
 
-    def _spliced(self, before: bytes, rest: bytes, decoders: _Decoders, *, is_first: bool) -> tuple[Any, bytes] | None:
-        """The request without its messages, and the bytes of those that begin `rest`."""
-        stand_in = _STAND_IN + b"," if is_first else _STAND_IN
-        request = decoders.with_both_raw(b"".join((before, stand_in, rest)))
-        sent = bytes(request.messages)
+    def _continued(self, body: bytes, kind: type[Struct], lead: Lead, entry: _Entry) -> Any:
+        earlier, start, decoders = entry.messages, lead.start, _decoders(kind)
+        known_end = start + len(earlier.json)
+        if (frame := self._frame(body, kind, lead, entry.frame, known_end)) is None:
+            return None
+        # The salt first, so that the time taken tells nothing of another's messages.
+        if entry.frame and frame.request.cache_salt != entry.frame.request.cache_salt:
+            return None
+        if not body.startswith(earlier.json, start):
+            return None
+        added = body[known_end : len(body) - len(frame.after)].rstrip()
+        new = decoders.messages(b"[{}%b]" % added)[1:] if earlier else decoders.messages(b"[%b]" % added)
+        if len(earlier) + len(new) > decoders.max_messages:
+            return None
+        request, json = copy(frame.request), memoryview(body)[start : known_end + len(added)]
+        request.messages = messages = _shared(earlier, json, earlier.size + _deep_size(new), earlier.made)
+        messages += new
+        messages.has_parts = earlier.has_parts or list in [type(message.get("content")) for message in new]
+        self._messages.take(lead.earlier_key)
+        self._messages.put(lead.key, _Entry(messages, frame), len(body) + _COPIES * messages.size + frame.size)
+        return request
+
+    def _frame(self, body: bytes, kind: type[Struct], lead: Lead, own: _Frame | None, known_end: int) -> _Frame | None:
+        """The body's frame, if its bytes from `lead.start` to `known_end` are whole messages."""
+        before = body[: lead.start]
+        for frame in (own, lead.frame):
+            is_alike = frame and frame.before == before and body.endswith(frame.after, known_end)
+            if frame and is_alike and kind in type(frame.request).__bases__:
+                return frame
+        decoders, stand_in = _decoders(kind), _STAND_IN if known_end > lead.start else _STAND_IN + b","
+        try:
+            request = decoders.with_both_raw(b"".join((before, stand_in, memoryview(body)[known_end:])))
+        except msgspec.DecodeError:
+            return None
+        sent, request.messages = bytes(request.messages), None
         if not sent.startswith(stand_in, 1):
             return None
-        request.tools = self._shared_tools(request, decoders)
-        return request, sent[1 + len(stand_in) : -1]
+        after = body[known_end + len(sent) - len(stand_in) - 2 :]
+        request.tools = tools = self._shared_tools(request, decoders)
+        tools_bytes, tools_size = (len(tools.json), tools.size) if tools else (0, 0)
+        size = _FRAME_BYTES + _COPIES * tools_size + _BYTES_PER_JSON_BYTE * (len(before) + len(after) - tools_bytes)
+        frame = _Frame(before, after, request, size)
+        if tools:
+            self._frames.put(lead.frame_key, frame, size)
+        return frame
 
     def _shared_tools(self, request: Any, decoders: _Decoders) -> Shared | None:
         json = bytes(request.tools)
