@@ -2,12 +2,14 @@
 
 import base64
 import io
+import itertools
 import json
 import subprocess
 import sys
 import time
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import msgspec
@@ -17,10 +19,10 @@ import transformers
 from PIL import Image, ImageOps
 
 from foreword import Frontend, RequestError
-from foreword.media import MediaLimits
+from foreword.media import MediaLimits, streams
 from foreword.media.fetch import Fetcher
 from foreword.media.images import Picture
-from foreword.media.streams import Clip, read_audio
+from foreword.media.streams import Clip, Timer, read_audio
 from tests.models import (
     PARTS_TEMPLATE,
     PLAIN_TEMPLATE,
@@ -149,13 +151,13 @@ class TestPixels:
     @pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (44100, 2), (16000, 2)])
     def test_audio_is_resampled(self, rate, channels):
         for source in (wav_bytes(tone(rate), rate, channels), (tone(rate), rate)):
-            samples = read_audio(source, 16000, MediaLimits(), "audio")
+            samples = read_audio(source, 16000, MediaLimits(), Timer(30), "audio")
             assert len(samples) == 16000
             assert np.abs(samples - tone())[100:-100].max() < 1e-3
 
     @pytest.mark.parametrize(("kind", "scale", "middle"), [(np.uint8, 128, 128), (np.int16, 2**15, 0)])
     def test_integer_samples(self, kind, scale, middle):
-        samples = read_audio(np.rint(tone() * scale + middle).astype(kind), 16000, MediaLimits(), "audio")
+        samples = read_audio(np.rint(tone() * scale + middle).astype(kind), 16000, MediaLimits(), Timer(30), "audio")
         assert np.abs(samples - tone()).max() < 0.01
 
     def test_plain_integers_are_eight_bit_pixels(self):
@@ -170,13 +172,13 @@ class TestPixels:
             stream.set_display_rotation(90)  # counter-clockwise
             for frame in [*(av.VideoFrame.from_ndarray(it, format="rgb24") for it in frames), None]:
                 container.mux(stream.encode(frame))
-        clip = Clip(file.getvalue(), MediaLimits(), "video")
+        clip = Clip(file.getvalue(), MediaLimits(), Timer(30), "video")
         assert clip.size == (32, 64)
         assert np.abs(np.asarray(next(clip.frames([2], WHITE)), int) - np.rot90(frames[2])).mean() < 10
 
     def test_video_frames(self):
         frames = moving_frames(6, 32, 24)
-        clip = Clip(video_bytes(frames, 3), MediaLimits(), "video")
+        clip = Clip(video_bytes(frames, 3), MediaLimits(), Timer(30), "video")
         assert (clip.size, clip.fps, clip.frame_count) == ((32, 24), 3, 6)
         assert np.array_equal([np.asarray(it) for it in clip.frames([0, 2, 2, 5], WHITE)], frames[[0, 2, 2, 5]])
 
@@ -273,9 +275,9 @@ class TestRefusals:
 
     def test_duration(self):
         with pytest.raises(RequestError, match="longer than"):
-            read_audio(wav_bytes(tone(seconds=2)), 16000, MediaLimits(max_seconds=1), "audio")
+            read_audio(wav_bytes(tone(seconds=2)), 16000, MediaLimits(max_seconds=1), Timer(30), "audio")
         with pytest.raises(RequestError, match="longer than"):
-            Clip(video_bytes(moving_frames(6, 32, 24), 3), MediaLimits(max_seconds=1), "video")
+            Clip(video_bytes(moving_frames(6, 32, 24), 3), MediaLimits(max_seconds=1), Timer(30), "video")
 
     @pytest.mark.parametrize(
         "options",
@@ -314,12 +316,12 @@ class TestRefusals:
     )
     def test_what_is_no_sound(self, audio):
         with pytest.raises(RequestError, match="finite"):
-            read_audio(audio, 16000, MediaLimits(), "audio")
+            read_audio(audio, 16000, MediaLimits(), Timer(30), "audio")
 
     @pytest.mark.parametrize("video", [np.array(1), np.asarray(noise()), ([noise()], {"fps": np.inf})])
     def test_what_is_no_video(self, video):
         with pytest.raises(RequestError, match="video is a file"):
-            Clip(video, MediaLimits(), "video")
+            Clip(video, MediaLimits(), Timer(30), "video")
 
     def test_items_share_the_time(self, vision_folder, monkeypatch):
         monkeypatch.setattr(Fetcher, "fetch", lambda *_: time.sleep(0.1) or image_bytes(noise()))
@@ -377,6 +379,15 @@ class TestFamilies:
         assert ours.keys() == expected.keys()
         for name, value in expected.items():
             np.testing.assert_allclose(ours[name], value, atol=1e-5)
+
+    def test_sounds_share_the_time_for_decoding(self, hearing, tmp_path, monkeypatch):
+        clock = SimpleNamespace(monotonic=itertools.count().__next__)  # a second for each frame
+        monkeypatch.setattr(streams, "time", clock)
+        part = {"type": "audio_url", "audio_url": {"url": data_url(wav_bytes(tone()))}}
+        chat(hearing, part)
+        front = Frontend.load(tmp_path, chat_template=self.TEMPLATE, media_limits={"timeout": clock.monotonic()})
+        assert [len(chat(front, part).media) for _ in range(2)] == [1, 1]
+        assert "decoding the media takes over" in str(refusal(front, part, part, part))
 
     def test_a_sound_is_sent_on_exactly(self, hearing):
         (item,) = hearing.prepare({"prompt": "<|image|>", "multi_modal_data": {"audio": tone()}}).media

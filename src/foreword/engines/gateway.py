@@ -91,9 +91,7 @@ class Gateway:
         if isinstance(source, Prompt):
             prompts = [source]
         else:
-            prompts = (
-                [front.chat(source, tensors=False)] if isinstance(source, ChatRequest) else front.completion(source)
-            )
+            prompts = [front.chat(source)] if isinstance(source, ChatRequest) else front.completion(source)
         _check_choices(len(prompts) * (request.n or 1))
         scope = msgspec.structs.replace(scope or Scope(), model=self._model, backend=self._engine.name)
         # Callers may repeat an id, and engines refuse that.

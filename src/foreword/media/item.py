@@ -20,7 +20,7 @@ class MediaLimits:
     max_seconds: float = 1800
     """Of audio or video."""
     timeout: float = 30
-    """Seconds for fetching all the files of one prompt, and for decoding one."""
+    """Seconds for fetching all the files of one prompt, and again for decoding its sounds and videos."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,7 +24,7 @@ from foreword.media.layout import Layout
 from foreword.media.options import background_of, check_processor_options
 from foreword.media.processor import Processor
 from foreword.media.sizes import ImageLayouts
-from foreword.media.streams import Clip, read_audio, wav_file
+from foreword.media.streams import Clip, Timer, read_audio, wav_file
 from foreword.protocol.requests import JsonObject
 
 _HASH_VERSION = b"1"
@@ -40,6 +40,15 @@ class Planned:
     layout: Layout | None
     load: Callable[[bool], Tensors]
     file: Callable[[], str] | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Common:
+    """What the items of one prompt have in common."""
+
+    options: JsonObject
+    background: tuple[int, ...]
+    timer: Timer
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +94,8 @@ class Pipeline:
         if len(sent) > limits.max_items:
             raise RequestError(f"a prompt may have {limits.max_items} media items.", sent[limits.max_items].param)
         check_processor_options(options, processor.known_options, processor.default_size)
-        background = background_of(io_options)
+        common = _Common(options, background_of(io_options), Timer(limits.timeout))
+        settings = _canonical([options, common.background])
         self._cache.count("requests")
         room, deadline = limits.max_bytes, time.monotonic() + limits.timeout
         planned: list[Planned] = []
@@ -93,24 +103,32 @@ class Pipeline:
         for item in sent:
             if planned and time.monotonic() > deadline:
                 raise RequestError(f"reading the media takes over {limits.timeout:g} seconds. Send fewer.", item.param)
-            taken = {"image": processor.images, "audio": processor.audio, "video": processor.videos}
-            if taken.get(item.modality) is None:
-                raise RequestError(f"this model takes no {item.modality} here. Remove it.", item.param)
+            open_item = self._opener(item)
             source = self._source(item, salt, room, deadline)
             room -= len(source) if isinstance(source, bytes) else 0
             if room < 0:
                 raise too_large(item.param)
-            opened: _Opened = getattr(self, f"_{item.modality}")(source, options, background, item.param)
+            opened = open_item(source, common, item.param)
             pixels -= opened.pixels
             if pixels < 0:
                 raise RequestError("the prompt's images have too many pixels together. Scale them down.", item.param)
             if item.modality == "image":
                 processor.check_separable(sum(it.modality == "image" for it in sent), item.param)
-            settings = _canonical([options, background])
             hash = _digest(_HASH_VERSION, self._identity, item.modality.encode(), settings, *opened.content)
             load = _Loader(self._cache, (salt, hash), opened.make)
             planned.append(Planned(hash, opened.layout, load, opened.data_url if opened.file else None))
         return planned
+
+    def _opener(self, item: SentMedia) -> Callable[[Any, _Common, str], _Opened]:
+        processor = self.processor
+        part, opener = {
+            "image": (processor.images, self._image),
+            "audio": (processor.audio, self._audio),
+            "video": (processor.videos, self._video),
+        }[item.modality]
+        if part is None:
+            raise RequestError(f"this model takes no {item.modality} here. Remove it.", item.param)
+        return opener
 
     def _source(self, item: SentMedia, salt: str | None, room: int, deadline: float) -> Any:
         """A uuid never names an item by itself: the content does. Only its own cache salt can recall it."""
@@ -134,8 +152,9 @@ class Pipeline:
             self._cache.entries.put(key, source, len(source) + len(salt) + len(item.uuid))
         return source
 
-    def _image(self, source: Any, options: JsonObject, background: tuple[int, ...], param: str) -> _Opened:
-        picture, own = Picture(source, self._limits.max_pixels, param), self.processor.for_images(options)
+    def _image(self, source: Any, common: _Common, param: str) -> _Opened:
+        picture, own = Picture(source, self._limits.max_pixels, param), self.processor.for_images(common.options)
+        background = common.background
         if self.processor.placeholder("image") is None:
             raise RequestError("this model's processor has no placeholder for an image.", param)
 
@@ -145,9 +164,9 @@ class Pipeline:
         layout = self._layouts(_canonical(own)).of(picture.size, param)
         return _Opened(picture.content(), layout, make, partial(picture.file, background), math.prod(picture.size))
 
-    def _audio(self, source: Any, _options: JsonObject, _background: tuple[int, ...], param: str) -> _Opened:
+    def _audio(self, source: Any, common: _Common, param: str) -> _Opened:
         processor = self.processor
-        samples = read_audio(source, processor.audio.sampling_rate, self._limits, param)
+        samples = read_audio(source, processor.audio.sampling_rate, self._limits, common.timer, param)
         if len(samples) > (most := processor.max_samples or len(samples)):
             seconds = most / processor.audio.sampling_rate
             raise RequestError(f"this model hears {seconds:g} seconds at a time. Split the audio.", param)
@@ -156,16 +175,16 @@ class Pipeline:
         make = partial(processor.tensors, "audio", samples, {}, param=param)
         return _Opened(content, layout, make, partial(wav_file, samples, processor.audio.sampling_rate))
 
-    def _video(self, source: Any, options: JsonObject, background: tuple[int, ...], param: str) -> _Opened:
-        clip, videos = Clip(source, self._limits, param), self.processor.videos
+    def _video(self, source: Any, common: _Common, param: str) -> _Opened:
+        clip, videos = Clip(source, self._limits, common.timer, param), self.processor.videos
         assert videos
-        plan = videos.plan(clip, options)
+        plan = videos.plan(clip, common.options)
         if len(plan.indices) * plan.width * plan.height > 4 * self._limits.max_pixels:
             raise RequestError("its frames have too many pixels together. Lower fps or max_pixels.", param)
         layout, others = self.processor.video_layout(clip, plan, param)
 
         def make(normalized: bool) -> Tensors:
-            return {"pixel_values_videos": videos.pixels(clip, plan, background, normalized), **others}
+            return {"pixel_values_videos": videos.pixels(clip, plan, common.background, normalized), **others}
 
         return _Opened(clip.content(), layout, make)
 

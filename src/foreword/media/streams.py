@@ -41,19 +41,27 @@ def _check_duration(seconds: float, limits: MediaLimits, param: str) -> None:
         raise RequestError(f"it lasts longer than {limits.max_seconds:g} seconds. Send a part of it.", param)
 
 
-def _in_time(items: Iterable[Any], limits: MediaLimits, param: str) -> Iterator[Any]:
-    deadline = time.monotonic() + limits.timeout
-    for item in items:
-        if time.monotonic() > deadline:
-            raise RequestError(f"decoding it takes over {limits.timeout:g} seconds. Send a part of it.", param)
-        yield item
+class Timer:
+    """The time that one prompt's files may take to decode. It is no deadline, as frames may be asked for much later."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = self._left = seconds
+
+    def over(self, items: Iterable[Any], param: str) -> Iterator[Any]:
+        last = time.monotonic()
+        for item in items:
+            now = time.monotonic()
+            self._left, last = self._left - (now - last), now
+            if self._left < 0:
+                raise RequestError(f"decoding the media takes over {self._seconds:g} seconds. Send less.", param)
+            yield item
 
 
-def read_audio(source: Any, rate: int, limits: MediaLimits, param: str) -> NDArray[np.float32]:
+def read_audio(source: Any, rate: int, limits: MediaLimits, timer: Timer, param: str) -> NDArray[np.float32]:
     """Mono samples at `rate`, from a file, from (samples, their rate), or from samples already at that rate."""
     if isinstance(source, bytes):
         with _opened(source, "audio", limits, param) as (container, stream):
-            return _resampled(_in_time(container.decode(stream), limits, param), rate, limits, param)
+            return _resampled(timer.over(container.decode(stream), param), rate, limits, param)
     samples, own_rate = source if isinstance(source, tuple) and len(source) == 2 else (source, rate)
     try:
         samples, own_rate = _as_floats(np.asarray(as_array(samples))), int(own_rate)
@@ -115,8 +123,9 @@ def _resampled(frames: Iterable[Any], rate: int, limits: MediaLimits, param: str
 class Clip:
     """A video's size, rate and length, with its frames decoded only when asked for."""
 
-    def __init__(self, source: Any, limits: MediaLimits, param: str) -> None:
+    def __init__(self, source: Any, limits: MediaLimits, timer: Timer, param: str) -> None:
         self._limits = limits
+        self._timer = timer
         self._param = param
         self._data = source if isinstance(source, bytes) else b""
         self._pictures: list[Picture] = []
@@ -134,15 +143,16 @@ class Clip:
 
     def _read_header(self) -> None:
         with _opened(self._data, "video", self._limits, self._param) as (container, stream):
-            check_frame(stream.width, stream.height, self._limits.max_pixels, self._param)
+            codec = stream.codec_context
+            check_frame(codec.width, codec.height, self._limits.max_pixels, self._param)
             self.fps = float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
             self.frame_count = 0
             first = None
-            for packet in _in_time(container.demux(stream), self._limits, self._param):
+            for packet in self._timer.over(container.demux(stream), self._param):
                 self.frame_count += bool(packet.size) and not packet.is_discard
                 first = first or next(iter(packet.decode()), None)  # only a frame says how it is turned
             self._turns = round(first.rotation / 90) % 4  # type: ignore[union-attr]
-            self.size = (stream.height, stream.width) if self._turns % 2 else (stream.width, stream.height)
+            self.size = (codec.height, codec.width) if self._turns % 2 else (codec.width, codec.height)
 
     def _take_frames(self, frames: Any, metadata: Any) -> None:
         fps = metadata.get("fps", _DEFAULT_FPS) if isinstance(metadata, dict) else None
@@ -164,7 +174,7 @@ class Clip:
             yield from (self._pictures[index].pixels(background) for index in indices)
             return
         with _opened(self._data, "video", self._limits, self._param) as (container, stream):
-            decoded = enumerate(_in_time(container.decode(stream), self._limits, self._param))
+            decoded = enumerate(self._timer.over(container.decode(stream), self._param))
             position, frame = next(decoded)
             for index in indices:
                 while position < index:
