@@ -164,3 +164,14 @@ def test_wrong_arguments_say_why(folder):
     ]:
         with pytest.raises(LoadError, match=reason):
             Frontend.load(model, **options)
+
+
+def test_tokenizer_info_holds_no_path_at_any_depth(tmp_path):
+    tokenizer = json.loads(oracle().to_str())
+    tokenizer["added_tokens"].append(
+        tokenizer["added_tokens"][-1] | {"id": oracle().get_vocab_size(), "content": "/think"}
+    )
+    saved = {"name_or_path": "mine", "from": ["/home/me/a", "C:\\Users\\me", "~/a", {"b": "/srv/b", "c": 1}, "a/b"]}
+    config = {"init_kwargs": saved, "additional_special_tokens": ["/think"], "closer": "/>"}
+    info = Frontend.load(write_model(tmp_path, tokenizer=tokenizer, tokenizer_config=config)).tokenizer_info()
+    assert {key: info[key] for key in config} == config | {"init_kwargs": {"from": [{"c": 1}, "a/b"]}}

@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, overload
 
@@ -15,9 +13,9 @@ from foreword.chat.abilities import describe
 from foreword.chat.renderer import ChatOptions
 from foreword.chat.templates import ChatTemplates
 from foreword.chat.traits import ContentFormat
-from foreword.checkpoint import Checkpoint, locate, read_text
+from foreword.checkpoint import Checkpoint, locate, without_paths
 from foreword.constraints.constraint import ConstraintFormat
-from foreword.errors import LoadError, RequestError
+from foreword.errors import RequestError
 from foreword.formats.syntax import ReplyFormat
 from foreword.inputs import length
 from foreword.inputs.generate import generate_request, new_request_id
@@ -148,7 +146,7 @@ class Frontend:
         )
         checkpoint = Checkpoint.read(locate(model, revision))
         if chat_template is not None:
-            checkpoint = replace(checkpoint, templates={"default": _template_text(chat_template, checkpoint)})
+            checkpoint = checkpoint.with_template(chat_template)
         tokenizer = Tokenizer(None if skip_tokenizer_init else checkpoint.tokenizer_definition())
         front = cls(checkpoint, tokenizer, options)
         tokenizer.flag_special(front._templates.controls)
@@ -165,6 +163,8 @@ class Frontend:
         if not is_shared:
             tokenizer.flag_special(front._templates.controls)
         return front
+
+    # From a request to a prompt.
 
     def chat(self, request: RawRequest | ChatRequest, *, tensors: bool = False) -> Prompt:
         """The prompt for an OpenAI chat request, as a dict or JSON. Media wait to be read, unless `tensors` is set."""
@@ -217,102 +217,6 @@ class Frontend:
         strings = self.tokenizer.token_strings(ids.tolist()) if parsed.return_token_strs else None
         return TokenizeResponse(len(ids), self.max_model_len, ids, strings)
 
-    def extend(
-        self, prompt: Prompt, sampled_ids: Sequence[int] | TokenIds, new_messages: Sequence[JsonObject]
-    ) -> Prompt:
-        """The next turn's prompt, which begins with exactly the ids of `prompt` and then `sampled_ids`."""
-        return self._extender.extend(prompt, sampled_ids, new_messages)
-
-    def explain(self, request: RawRequest | ChatRequest | Prompt) -> JsonObject:
-        """Each token of a request with its source, the mask, the notes, and the tokens spent on each message."""
-        return self._explainer.explain(request)
-
-    def diff(self, a: RawRequest | ChatRequest | Prompt, b: RawRequest | ChatRequest | Prompt) -> JsonObject:
-        """The first token at which two requests differ, and the field behind it: why a prefix cache missed."""
-        return self._explainer.diff(a, b)
-
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> TokenIds:
-        """The ids of a plain text, in which control tokens keep their meaning."""
-        if not isinstance(text, str):
-            raise RequestError("it must be a string.", "text")
-        request = TokenizeRequest(prompt=text, add_special_tokens=add_special_tokens)
-        return self._prepare(Given("prompt", text), request, counting=True).token_ids
-
-    def decode(self, token_ids: Sequence[int] | TokenIds) -> str:
-        self.tokenizer.require("tokens")
-        try:
-            ids = msgspec.convert(token_ids, self._valid_ids)
-        except msgspec.ValidationError:  # an array, or a fault to name
-            ids = parse_request({"tokens": token_ids}, DetokenizeRequest).tokens
-            check_token_ids(ids, self.vocab_size, "tokens")
-        return self.tokenizer.decode(ids)
-
-    def generate_request(self, prompt: Prompt, request_id: str | None = None) -> GenerateRequest:
-        """The prompt with its sampling settings and media, as vLLM's render routes give it."""
-        request_id = request_id or prompt.request.request_id or new_request_id()
-        form, vocab_size = self._options.constraint_format, self._preparer.vocab_size
-        result = generate_request(prompt, request_id, self.sampling_defaults, self.max_model_len, vocab_size, form)
-        if media := (prompt.encoder or prompt).media:
-            result.features = self._media.features(media, _payload(prompt.request))
-        return result
-
-    def media_cache_stats(self) -> JsonObject:
-        """Requests, queries, hits and whether it was cleared: in total, and since this was last called."""
-        return self._media.cache.stats()
-
-    def clear_media_cache(self) -> None:
-        self._media.cache.clear()
-
-    def cache_stats(self) -> dict[str, tuple[int, int]]:
-        """The hits and queries of each cache so far."""
-        turns = self._templates.turns
-        return {"turn": (turns.hits, turns.queries), "media": self._media.cache.hits_and_queries}
-
-    def reply(self, prompt: Prompt, *, state: str | None = None, hold: int = HOLD) -> Reply:
-        """A parser for the model's reply to `prompt`. It resumes from `state`, if given one from `Reply.state`."""
-        self.tokenizer.require("token_ids")
-        return self._answers.reply(prompt.request, lambda: prompt.text, state, hold)
-
-    def derender_chat(self, request: RawRequest | DerenderChatRequest) -> JsonObject:
-        """An OpenAI chat response, or one chunk and the stream's state, from what an engine generated."""
-        return self._answers.derender_chat(parse_request(request, DerenderChatRequest))
-
-    def derender_completion(self, request: RawRequest | DerenderCompletionRequest) -> JsonObject:
-        return self._answers.derender_completion(parse_request(request, DerenderCompletionRequest), self.completion)
-
-    def info(self) -> JsonObject:
-        """The model's limits and tokens, and what its template can and cannot do."""
-        default = self._templates.named.get("default") or next(iter(self._templates.named.values()), None)
-        return {
-            "max_model_len": self.max_model_len,
-            "vocab_size": self.vocab_size,
-            "encoder": "fastokens" if self.tokenizer.is_fast else "tokenizers",
-            "special_tokens": dict(self.special_tokens),
-            "special_token_ids": dict(self.special_token_ids),
-            "eos_token_ids": list(self.eos_token_ids),
-            "sampling_defaults": dict(self.sampling_defaults),
-            "templates": list(self.chat_templates),
-            "template": describe(self._templates, default) if default else None,
-            "replies": self._answers.describe(),
-            "extension": self._extender.describe(),
-        }
-
-    def tokenizer_info(self) -> JsonObject:
-        """The tokenizer's config with the template in use, and without local paths."""
-        config = {
-            key: value
-            for key, value in self._checkpoint.tokenizer_config.items()
-            if not key.endswith(("_file", "_path", "_dir")) and not (isinstance(value, str) and os.path.isabs(value))
-        }
-        templates = dict(self.chat_templates)
-        return {
-            **config,
-            **self.special_tokens,
-            "tokenizer_class": config.get("tokenizer_class") or "PreTrainedTokenizerFast",
-            "added_tokens_decoder": {str(token.id): text for text, token in self.tokenizer.added.items()},
-            "chat_template": templates if templates.keys() - {"default"} else templates.get("default"),
-        }
-
     def _chat(self, request: ChatFields, messages: list[JsonObject], *, counting: bool) -> Prompt:
         self.tokenizer.require("messages")
         try:
@@ -353,19 +257,102 @@ class Frontend:
             item.load(True)
         return prompt
 
+    # To an engine, and back.
+
+    def generate_request(self, prompt: Prompt, request_id: str | None = None) -> GenerateRequest:
+        """The prompt with its sampling settings and media, as vLLM's render routes give it."""
+        request_id = request_id or prompt.request.request_id or new_request_id()
+        form, vocab_size = self._options.constraint_format, self._preparer.vocab_size
+        result = generate_request(prompt, request_id, self.sampling_defaults, self.max_model_len, vocab_size, form)
+        if media := (prompt.encoder or prompt).media:
+            result.features = self._media.features(media, _payload(prompt.request))
+        return result
+
+    def reply(self, prompt: Prompt, *, state: str | None = None, hold: int = HOLD) -> Reply:
+        """A parser for the model's reply to `prompt`. It resumes from `state`, if given one from `Reply.state`."""
+        self.tokenizer.require("token_ids")
+        return self._answers.reply(prompt.request, lambda: prompt.text, state, hold)
+
+    def derender_chat(self, request: RawRequest | DerenderChatRequest) -> JsonObject:
+        """An OpenAI chat response, or one chunk and the stream's state, from what an engine generated."""
+        return self._answers.derender_chat(parse_request(request, DerenderChatRequest))
+
+    def derender_completion(self, request: RawRequest | DerenderCompletionRequest) -> JsonObject:
+        return self._answers.derender_completion(parse_request(request, DerenderCompletionRequest), self.completion)
+
+    def extend(
+        self, prompt: Prompt, sampled_ids: Sequence[int] | TokenIds, new_messages: Sequence[JsonObject]
+    ) -> Prompt:
+        """The next turn's prompt, which begins with exactly the ids of `prompt` and then `sampled_ids`."""
+        return self._extender.extend(prompt, sampled_ids, new_messages)
+
+    # Looking at texts, prompts and the model.
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> TokenIds:
+        """The ids of a plain text, in which control tokens keep their meaning."""
+        if not isinstance(text, str):
+            raise RequestError("it must be a string.", "text")
+        request = TokenizeRequest(prompt=text, add_special_tokens=add_special_tokens)
+        return self._prepare(Given("prompt", text), request, counting=True).token_ids
+
+    def decode(self, token_ids: Sequence[int] | TokenIds) -> str:
+        self.tokenizer.require("tokens")
+        try:
+            ids = msgspec.convert(token_ids, self._valid_ids)
+        except msgspec.ValidationError:  # an array, or a fault to name
+            ids = parse_request({"tokens": token_ids}, DetokenizeRequest).tokens
+            check_token_ids(ids, self.vocab_size, "tokens")
+        return self.tokenizer.decode(ids)
+
+    def explain(self, request: RawRequest | ChatRequest | Prompt) -> JsonObject:
+        """Each token of a request with its source, the mask, the notes, and the tokens spent on each message."""
+        return self._explainer.explain(request)
+
+    def diff(self, a: RawRequest | ChatRequest | Prompt, b: RawRequest | ChatRequest | Prompt) -> JsonObject:
+        """The first token at which two requests differ, and the field behind it: why a prefix cache missed."""
+        return self._explainer.diff(a, b)
+
+    def info(self) -> JsonObject:
+        """The model's limits and tokens, and what its template can and cannot do."""
+        default = self._templates.named.get("default") or next(iter(self._templates.named.values()), None)
+        return {
+            "max_model_len": self.max_model_len,
+            "vocab_size": self.vocab_size,
+            "encoder": "fastokens" if self.tokenizer.is_fast else "tokenizers",
+            "special_tokens": dict(self.special_tokens),
+            "special_token_ids": dict(self.special_token_ids),
+            "eos_token_ids": list(self.eos_token_ids),
+            "sampling_defaults": dict(self.sampling_defaults),
+            "templates": list(self.chat_templates),
+            "template": describe(self._templates, default) if default else None,
+            "replies": self._answers.describe(),
+            "extension": self._extender.describe(),
+        }
+
+    def tokenizer_info(self) -> JsonObject:
+        """The tokenizer's config with the template in use, and without local paths."""
+        config = without_paths(self._checkpoint.tokenizer_config, self.tokenizer.added)
+        templates = dict(self.chat_templates)
+        return {
+            **config,
+            **self.special_tokens,
+            "tokenizer_class": config.get("tokenizer_class") or "PreTrainedTokenizerFast",
+            "added_tokens_decoder": {str(token.id): text for text, token in self.tokenizer.added.items()},
+            "chat_template": templates if templates.keys() - {"default"} else templates.get("default"),
+        }
+
+    def media_cache_stats(self) -> JsonObject:
+        """Requests, queries, hits and whether it was cleared: in total, and since this was last called."""
+        return self._media.cache.stats()
+
+    def clear_media_cache(self) -> None:
+        self._media.cache.clear()
+
+    def cache_stats(self) -> dict[str, tuple[int, int]]:
+        """The hits and queries of each cache so far."""
+        turns = self._templates.turns
+        return {"turn": (turns.hits, turns.queries), "media": self._media.cache.hits_and_queries}
+
 
 def _payload(request: PromptRequest) -> Payload:
     return request.mm_payload or ("none" if request.return_mm_kwargs is False else "tensors")
-
-
-def _template_text(template: str | os.PathLike[str], checkpoint: Checkpoint) -> str:
-    """A template given as Jinja text, as the name of one in the checkpoint, or as a file."""
-    if isinstance(template, str):
-        if template in checkpoint.templates:
-            return checkpoint.templates[template]
-        if ("{{" in template or "{%" in template) and not os.path.isfile(template):
-            return template
-    path = Path(template).expanduser()
-    if not os.path.exists(path):
-        raise LoadError(f"chat_template {str(template)[:200]!r} is not a file, a template's name or Jinja text.")
-    return read_text(path)

@@ -64,6 +64,18 @@ class Checkpoint:
             templates=adapter.templates or self.templates,
         )
 
+    def with_template(self, template: str | os.PathLike[str]) -> Self:
+        """This checkpoint with one template only, given as the name of one of its own, as Jinja text, or as a file."""
+        if isinstance(template, str) and template in self.templates:
+            text = self.templates[template]
+        elif isinstance(template, str) and ("{{" in template or "{%" in template) and not os.path.isfile(template):
+            text = template
+        elif os.path.exists(path := Path(template).expanduser()):
+            text = read_text(path)
+        else:
+            raise LoadError(f"chat_template {str(template)[:200]!r} is not a file, a template's name or Jinja text.")
+        return replace(self, templates={"default": text})
+
     def tokenizer_definition(self) -> str:
         if not os.path.lexists(self.tokenizer_file):
             raise LoadError(f"The checkpoint has no tokenizer.json. {_way_to_a_tokenizer(self.folder)}")

@@ -1,6 +1,8 @@
 """Reads a checkpoint's configs and templates, from wherever transformers looks for them."""
 
 import os
+import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +21,8 @@ SAMPLING_KEYS = {
     "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
 }
+
+_PATH = re.compile(r"~?/[\w.]|[A-Za-z]:[\\/]|\\\\\w")  # a config may have been saved on any system
 
 _Id = Annotated[int, msgspec.Meta(lt=1 << 32)]  # some configs write -1 for "none"
 _Setting = Annotated[float, msgspec.Meta(gt=-1e18, lt=1e18)]
@@ -65,6 +69,23 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     config = read_config(folder / "tokenizer_config.json")
     legacy = read_config(folder / "special_tokens_map.json")
     return config if "added_tokens_decoder" in config else config | legacy
+
+
+def without_paths(value: Any, tokens: Container[str]) -> Any:
+    """A config without the paths of the machine that saved it. Some `tokens`, such as "/think", look like one."""
+
+    def is_path(item: Any) -> bool:
+        return isinstance(item, str) and item not in tokens and _PATH.match(item) is not None
+
+    if isinstance(value, list):
+        return [without_paths(item, tokens) for item in value if not is_path(item)]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: without_paths(item, tokens)
+        for key, item in value.items()
+        if not (key.endswith(("_file", "_path", "_dir")) or is_path(key) or is_path(item))
+    }
 
 
 def read_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
