@@ -50,6 +50,32 @@ def test_unusual_tokenizer_files(tmp_path, kind, change):
         assert front.decode(ids) == expected.decode(ids, skip_special_tokens=False)
 
 
+_COMMON_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_fast"),
+    [
+        *((it, False) for it in (r"\s+$", r"^\w", r"\h+", r"[\h]+", r"(?m).+")),
+        *((it, True) for it in (_COMMON_SPLIT, r"[^\s$]+|\s+", r"\$")),
+    ],
+)
+def test_regexes_mean_what_they_do_to_tokenizers(pattern, is_fast):
+    reference = tokenizers.Tokenizer.from_str(definition("byte_level"))
+    steps = tokenizers.pre_tokenizers
+    reference.pre_tokenizer = steps.Sequence(
+        [steps.Split(tokenizers.Regex(pattern), "isolated"), steps.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    spec = json.loads(reference.to_str())
+    spec["model"]["vocab"]["Ġá"] = spec["model"]["vocab"].pop("".join(spec["model"]["merges"].pop()))
+    spec["model"]["merges"].insert(0, ["Ġ", "á"])  # a space, and the first byte of U+180E
+    ours, reference = Tokenizer(json.dumps(spec)), tokenizers.Tokenizer.from_str(json.dumps(spec))
+    for text in ("the\n\n ß |\nthe\r\n the", "a \u180eb"):
+        expected = reference.encode(text, add_special_tokens=False).ids
+        assert ours.encode(text).tolist() == ours.encode_as_list(text) == expected
+    assert ours.is_fast == is_fast
+
+
 def test_the_template_alone_decides_on_bos(front, load):
     request = {"messages": [user("hi")]}
     assert front.chat(request).token_ids.tolist().count(BOS) == 1

@@ -15,13 +15,13 @@ from foreword.checkpoint.preload import build_fast
 from foreword.errors import LoadError, RequestError
 from foreword.tokenizer.byte_level import ByteTable
 from foreword.tokenizer.controls import ControlTokens, Occurrence
+from foreword.tokenizer.dialect import EMPTY, VOWEL_SEPARATOR, has_unlike_regex, splits_separators_alike, words
 from foreword.tokenizer.renamed import RenamedTokenizer
 
 TokenIds = NDArray[np.uint32]
 
 # Unicode's White_Space, which is what `lstrip` and `rstrip` of an added token take. Python's own set is larger.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-_EMPTY = '{"model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}}'
 _WORDS = "so a a a b of the end is it".split()
 _NO_NORMALIZER = (None, {"type": "Sequence", "normalizers": []})
 
@@ -56,7 +56,7 @@ class Tokenizer:
     def __init__(self, definition: str | None) -> None:
         """Without a definition it knows no token, for a model that is fed only ids and embeddings."""
         self._is_absent = definition is None
-        definition = definition or _EMPTY
+        definition = definition or EMPTY
         try:
             spec = msgspec.json.decode(definition, type=_Spec)
         except msgspec.DecodeError as error:
@@ -107,7 +107,7 @@ class Tokenizer:
             raise RequestError("this model was loaded without a tokenizer. Send token ids or embeddings.", param)
 
     def encode(self, text: str) -> TokenIds:
-        if self._fast is not None:
+        if self._fast is not None and (VOWEL_SEPARATOR not in text or self._takes_separators):
             try:
                 return np.frombuffer(self._fast.encode_batch_flat([text])[0], np.uint32)
             except ValueError:
@@ -116,7 +116,7 @@ class Tokenizer:
 
     def encode_as_list(self, text: str) -> list[int]:
         """For a short text, where an array costs more than it saves."""
-        if self._fast is not None:
+        if self._fast is not None and (VOWEL_SEPARATOR not in text or self._takes_separators):
             try:
                 ids: list[int] = self._fast.encode(text).ids
                 return ids
@@ -133,7 +133,8 @@ class Tokenizer:
 
     def encode_guarded(self, text: str, controls: ControlTokens, genuine: Sequence[Occurrence]) -> TokenIds:
         """Encode with control ids for the `genuine` occurrences only. Any other spelling is ordinary text."""
-        if self._fast is not None and controls.tokens == self._flagged:
+        is_exact = VOWEL_SEPARATOR not in text or self._takes_separators
+        if self._fast is not None and is_exact and controls.tokens == self._flagged:
             try:
                 ids = self._encode_between(self._fast, text, genuine)
             except ValueError:
@@ -202,9 +203,11 @@ class Tokenizer:
     @cached_property
     def splits_words(self) -> bool:
         """Whether the model sees each word by itself, so that no merge can pass from one to the next."""
-        definition = msgspec.json.decode(_EMPTY) | {"pre_tokenizer": self._pre_tokenizer}
-        splitter = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(definition)).pre_tokenizer
-        return splitter is not None and len(splitter.pre_tokenize_str(" ".join(_WORDS))) == len(_WORDS)
+        return len(words(self._pre_tokenizer, " ".join(_WORDS))) == len(_WORDS)
+
+    @cached_property
+    def _takes_separators(self) -> bool:
+        return splits_separators_alike(self._pre_tokenizer)
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
@@ -216,6 +219,8 @@ class Tokenizer:
 
 
 def _load_fast(definition: str, spec: _Spec) -> fastokens.Tokenizer | None:
+    if has_unlike_regex([spec.normalizer, spec.pre_tokenizer]):
+        return None
     try:
         fast = build_fast(definition)
     except ValueError:
