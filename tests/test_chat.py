@@ -337,3 +337,14 @@ def test_bad_input_names_its_field(front, fields, param):
 def test_unreadable_requests(front, body):
     with pytest.raises(RequestError, match=r"JSON|nested"):
         front.chat(body)
+
+
+@pytest.mark.parametrize("blank", [[], "", False])
+def test_blank_parameters_are_an_empty_schema(load, blank):
+    front = load(
+        "{% for t in tools or [] %}{{ t.function.name }}{{ t.function.parameters.properties.items() | list }}{% endfor %}"
+        + PLAIN_TEMPLATE
+    )
+    assert front.chat({"messages": HI, "tools": [{"function": {"name": "f", "parameters": blank}}]}).text.startswith(
+        "f[]"
+    )

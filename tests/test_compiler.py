@@ -38,6 +38,7 @@ RENDERS = [
     "{{ table.z }}|{{ table['a'] }}|{{ table.nope }}|{{ table['get'] }}|{{ table._hidden }}|{{ table.deep }}",
     "{{ people[1]['items'] }}{{ people[1].items() | list }}{{ people[9] }}{{ people.0.name }}{{ text[1:4] }}{{ text[-2] }}",
     "{{ '<' + (text | safe) + '>' }}|{{ '<' ~ (text | safe) }}|{{ (text | tojson | safe) + text }}|{{ text | e }}",
+    "{{ namespace(a=text | safe) }}{{ {'a': text | e}.values() }}",
     "{{ 1 + 2 + 3 }}{{ numbers + [4] }}{{ 'a' * 2 }}{{ 2 ** 5 }}{{ 7 // 2 }}{{ 7 / 2 }}{{ -7 % 3 }}{{ 1 < 2 < 3 }}",
     "{{ '{0:{1}.{2}f}{0!r:>4}'.format(1.5, 6, 2) }}{{ ('<{}>' | safe).format(text) }}{{ '{z}'.format_map(table) }}{{ '%(z)5s 9%%' % table }}",
     "{{ '%s=%03d' % (text, 4) }}{{ '{0}{x:>5}'.format(text, x=1) }}{{ '%s' | format(text) }}{{ text * 2 }}",

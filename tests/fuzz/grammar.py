@@ -9,7 +9,7 @@ _FORMS = {
     "text": [
         "s", "t", "m.content", "m.role", "m['content']", "ns.s", "other.s", "'a'", "''", "' b, a '", f"'{TOKEN}'", f"' {TOKEN}a'", "'<'", "'T>'", "eos", None,
         "(«text» + «text»)", "(«text» + «text» + «text»)", "(«any» ~ «any»)", "('<|' + m.role + '|>')", "(«text» * «small»)", "(«text» if «flag» else «text»)", "(«text» if «flag»)",
-        "(«any» | «to_text»)", "(«text» | «to_text»)", "(«text» | replace(«text», «any»))", "(«text» | replace('a', «text», «small»))", "(«text» | trim(«text»))", "«text».«method»", "«text».«method»",
+        "(«any» | «to_text»)", "(«text» | «to_text»)", "(«text» | replace(«text», «any»))", "(«text» | replace('a', «text», «small»))", "(«text» | trim(«text»))", "((eos ~ «text») | trim('<'))", "((«text» ~ eos) | replace('T', «text»))", "«text».«method»", "«text».«method»",
         "«text»[«small»:]", "«text»[:«number»]", "«text»[::-1]", "(«items» | join(«text»))", "(«list» | join)", "(«messages» | join(«text», 'content'))", "«text».join(«items» | map('string'))", "«text».join([«text», «text»])",
         "('%s<%s' % («any», «any»))", f"'{{}}{TOKEN}{{:>3}}'.format(«any», «number»)", "('%s' | format(«any»))", "(«any» | default(«text», «flag»))", "(«text» or «text»)",
         "«message».content", "«message».get('role', «text»)", "«call»", "«call»", "ns['s']", "turn.next()", "turn.current", "comma()",

@@ -43,6 +43,7 @@ def _with_defaults(tool: JsonObject, defaults: JsonObject) -> JsonObject:
         if key in defaults and function.get(key) is None:
             function[key] = defaults[key]
     if "properties" in defaults and (parameters := function.get("parameters")) is not None:
+        parameters = parameters or {}  # PHP writes an empty object as []
         function["parameters"] = {**parameters, "properties": parameters.get("properties") or {}}
     return {**tool, "function": function, **({"type": "function"} if "type" in defaults else {})}
 

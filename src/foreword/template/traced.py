@@ -39,6 +39,9 @@ class Traced(str):
 class TracedMarkup(Traced, Markup):  # type: ignore[misc]
     """A traced string that a template marked with `safe`."""
 
+    def __repr__(self) -> str:
+        return repr(plain(self))  # Markup's own prints the name of the class
+
 
 def _traced(text: str, spans: tuple[Span, ...]) -> Traced:
     """For a plain `text` and spans that are not empty."""
