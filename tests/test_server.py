@@ -150,6 +150,8 @@ def test_openapi_describes_what_is_served(client):
     for reference in response.text.split('"#/components/schemas/')[1:]:
         assert reference.partition('"')[0] in document["components"]["schemas"]
     assert "messages" in document["components"]["schemas"]["ChatRequest"]["required"]
+    responses = document["paths"]["/v1/chat/completions"]["post"]["responses"]
+    assert ("text/event-stream" in responses["200"]["content"], "5XX" in responses) == (True, True)
 
 
 def test_several_models_adapters_workers_and_a_key(folder, tmp_path):

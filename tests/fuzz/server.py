@@ -56,8 +56,8 @@ def _fuzz(operation, send, number, examples):
         send(case)
         if isinstance(case.body, dict) and operation.path in _SENSIBLE:
             fields = [it for it in case.body.items() if it[0] not in ("model", "messages")]
-            for _ in range(4):
-                case.body = _SENSIBLE[operation.path] | dict(rng.sample(fields, min(len(fields), 3)))
+            for usual in ({}, {}, {}, {"stream": True}):
+                case.body = _SENSIBLE[operation.path] | usual | dict(rng.sample(fields, min(len(fields), 3)))
                 send(case)
 
     check()
