@@ -8,7 +8,7 @@ from typing import Any, Self, overload
 
 import msgspec
 
-from foreword.answers import Answers
+from foreword.answers import Answers, Derenderer
 from foreword.chat.abilities import describe
 from foreword.chat.renderer import ChatOptions
 from foreword.chat.templates import ChatTemplates
@@ -57,25 +57,27 @@ class Frontend:
         self._checkpoint = checkpoint
         self._options = options
         self.tokenizer = tokenizer
+        self.vocab_size = tokenizer.vocab_size
         self.config: Mapping[str, Any] = MappingProxyType(checkpoint.config)
         self.max_model_len = options.max_model_len or checkpoint.context_length
-        self.vocab_size = tokenizer.vocab_size
-        self._valid_ids: Any = ids_below(self.vocab_size)
-        named = checkpoint.special_tokens(tokenizer.added, lambda id: tokenizer.token_strings([id])[0])
-        ids = {name: id for name, token in named.items() if (id := tokenizer.token_id(token)) is not None}
-        self.special_tokens: Mapping[str, str] = MappingProxyType(named)
-        self.special_token_ids: Mapping[str, int] = MappingProxyType(ids)
-        eos = [ids["eos_token"]] if "eos_token" in ids else []
-        self.eos_token_ids = tuple(dict.fromkeys([*eos, *checkpoint.eos_token_ids]))
         self.sampling_defaults: Mapping[str, float] = MappingProxyType(checkpoint.sampling_defaults)
         self.chat_templates: Mapping[str, str] = MappingProxyType(checkpoint.templates)
+        self.is_encoder_decoder = checkpoint.is_encoder_decoder
+
+        named = checkpoint.special_tokens(tokenizer.added, lambda id: tokenizer.token_strings([id])[0])
+        ids = {name: id for name, token in named.items() if (id := tokenizer.token_id(token)) is not None}
+        eos = [ids["eos_token"]] if "eos_token" in ids else []
+        start = ids.get("bos_token") if checkpoint.decoder_start_token_id is None else checkpoint.decoder_start_token_id
+        self.special_tokens: Mapping[str, str] = MappingProxyType(named)
+        self.special_token_ids: Mapping[str, int] = MappingProxyType(ids)
+        self.eos_token_ids = tuple(dict.fromkeys([*eos, *checkpoint.eos_token_ids]))
+        self.decoder_start_token_id = start if self.is_encoder_decoder else None
+        self._valid_ids: Any = ids_below(self.vocab_size)
+
+        # The stages, in the order in which a request meets them.
         self._templates = ChatTemplates(
             checkpoint.templates, tokenizer, named, options.chat, trust_requests=options.trust_request_chat_template
         )
-        start = checkpoint.decoder_start_token_id
-        start = ids.get("bos_token") if start is None else start
-        self.is_encoder_decoder = checkpoint.is_encoder_decoder
-        self.decoder_start_token_id = start if self.is_encoder_decoder else None
         self._media = Expander(checkpoint.folder, checkpoint.config, tokenizer, options.media)
         self._preparer = Preparer(
             checkpoint, tokenizer, self._media, self.max_model_len, start, options.enable_prompt_embeds
@@ -83,19 +85,24 @@ class Frontend:
         self._answers = Answers(
             checkpoint, tokenizer, self._templates, self.eos_token_ids, options.reply_format, options.constraint_format
         )
-        ends = {text for text, token in tokenizer.added.items() if token.id in self.eos_token_ids}
+        self._derenderer = Derenderer(self._answers, self._templates, self.completion)
         self.pieces = self._answers.pieces
         """The bytes of each token."""
-        ruler = Ruler(tokenizer, self.pieces, self._preparer.vocab_size)
-        self._origins = Model(tokenizer, ruler, TemplateTurns(ends))
+        self._origins, self._explainer, self._extender = self._of_origins()
+
+    def _of_origins(self) -> tuple[Model, Explainer, Extender]:
+        """What spans, explanations and extension need: the stages themselves, without the limit on length."""
+        vocab_size = self._preparer.vocab_size
+        ends = {text for text, token in self.tokenizer.added.items() if token.id in self.eos_token_ids}
+        model = Model(self.tokenizer, Ruler(self.tokenizer, self.pieces, vocab_size), TemplateTurns(ends))
         stages = Stages(
             partial(self._chat, counting=True),
             lambda request: self._prepare(Given("prompt", request.prompt), request, counting=True),
             self._finished,
             self.reply,
         )
-        self._explainer = Explainer(stages, self.pieces, options.constraint_format)
-        self._extender = Extender(stages, self._origins, self._templates, self._preparer.vocab_size, self.max_model_len)
+        explainer = Explainer(stages, self.pieces, self._options.constraint_format)
+        return model, explainer, Extender(stages, model, self._templates, vocab_size, self.max_model_len)
 
     @classmethod
     def load(
@@ -275,10 +282,10 @@ class Frontend:
 
     def derender_chat(self, request: RawRequest | DerenderChatRequest) -> JsonObject:
         """An OpenAI chat response, or one chunk and the stream's state, from what an engine generated."""
-        return self._answers.derender_chat(parse_request(request, DerenderChatRequest))
+        return self._derenderer.chat(parse_request(request, DerenderChatRequest))
 
     def derender_completion(self, request: RawRequest | DerenderCompletionRequest) -> JsonObject:
-        return self._answers.derender_completion(parse_request(request, DerenderCompletionRequest), self.completion)
+        return self._derenderer.completion(parse_request(request, DerenderCompletionRequest))
 
     def extend(
         self, prompt: Prompt, sampled_ids: Sequence[int] | TokenIds, new_messages: Sequence[JsonObject]
