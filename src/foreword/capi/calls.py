@@ -53,10 +53,10 @@ class Operations:
         self._answer(call, ids=front.encode(self._text(call).decode(), add_special_tokens=bool(call.flag)))
 
     def decode(self, call: Call) -> None:
-        model, ids = self._models.get(call.handle), self._ids(call)
+        front, ids = self._models.get(call.handle).front, self._ids(call)
         if call.flag:
-            ids = [token_id for token_id in ids if token_id not in model.special_ids]
-        self._answer(call, model.front.decode(ids))
+            ids = [token_id for token_id in ids if token_id not in front.pieces.special]
+        self._answer(call, front.decode(ids))
 
     def create_reply(self, call: Call) -> None:
         front = self._models.get(call.handle).front

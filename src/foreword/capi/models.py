@@ -19,7 +19,6 @@ from foreword.frontend import Frontend
 class Model:
     front: Frontend
     constraint_format: ConstraintFormat
-    special_ids: frozenset[int]
 
 
 _by_path: BoundedCache[tuple[bytes, bytes], Model] = BoundedCache(8)  # each model counts as one
@@ -31,8 +30,7 @@ def load(path: str, options_json: bytes = b"{}") -> Model:
     if os.path.basename(path) == "tokenizer.json" and os.path.isfile(path):  # as SGLang's bindings take it
         path = os.path.dirname(os.path.abspath(path))
     front = Frontend.load(path, **options)
-    special_ids = frozenset(token.id for token in front.tokenizer.added.values() if token.special)
-    return Model(front, options.get("constraint_format", "auto"), special_ids)
+    return Model(front, options.get("constraint_format", "auto"))
 
 
 def load_once(path: bytes) -> Model:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -73,9 +73,8 @@ class Preparer:
             if not counting:
                 length.refuse_hopeless(text, self._tokenizer, request, self._context, given.param)
             prompt, reencode = Prompt(text, self._encode(text, request), request), partial(self._surrounded, text)
-            if not (
-                is_lower or given.media or request.split_special_tokens or request.truncate_prompt_tokens is not None
-            ):
+            is_changed = is_lower or given.media or request.split_special_tokens
+            if not is_changed and request.truncate_prompt_tokens is None:
                 prompt.for_other_texts = lambda: partial(self._short_text_ids, add_special_tokens)
         if given.media:
             self.expand(prompt, given.media, given.processor_options, given.io_options, reencode)
@@ -87,14 +86,9 @@ class Preparer:
         before, after = self._tokenizer.affixes if add_special_tokens else ([], [])
         return None if before and ids[: len(before)] == before else before + ids + after
 
-    @cached_property
-    def _special(self) -> ControlTokens:
-        tokenizer = self._tokenizer
-        return ControlTokens({text: it.id for text, it in tokenizer.added.items() if it.special}, tokenizer.vocab_size)
-
     def _encode(self, text: str, request: TextRequest) -> TokenIds:
         if request.split_special_tokens:
-            return self._tokenizer.encode_guarded(text, self._special, [])
+            return self._tokenizer.encode_guarded(text, self._tokenizer.special, [])
         return self._tokenizer.encode(text)
 
     def _surrounded(self, text: str, around: dict[str, list[tuple[str, str]]]) -> TokenIds:
@@ -132,7 +126,7 @@ class Preparer:
             if len(given.media) != 1 or (given.is_pair and (given.text or given.ids is not None)):
                 raise RequestError("this model's encoder takes one audio item, and its decoder the text.", given.param)
             own = own if given.is_pair else replace(given, media=[])
-            given = replace(given, text=None, ids=[], embeds=given.embeds)
+            given = replace(given, text=None, ids=[])
         encoder = self._single(given, request, request.add_special_tokens is not False, False)
         if not encoder.media or encoder.length:
             length.check_encoder(encoder.length, self._context, given.param)

@@ -23,6 +23,7 @@ from foreword.tokenizer import Tokenizer
 CONFIG_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _TEXT_OUTPUTS = ("input_ids", "token_type_ids")
 _FAILURES = (ValueError, TypeError, ArithmeticError, LookupError, ImportError)
+_RAW_PIXELS = {"do_rescale": False, "do_normalize": False}
 _TILING = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
 
 
@@ -116,7 +117,7 @@ class Processor:
             raise RequestError(f"this model's processor cannot take it: {str(error)[:300]}", param) from None
 
     def tensors(self, modality: str, data: Any, options: JsonObject, normalized: bool, param: str) -> Tensors:
-        raw = {} if normalized or modality != "image" else {"do_rescale": False, "do_normalize": False}
+        raw = {} if normalized or modality != "image" else _RAW_PIXELS
         output = self._run(modality, data, options | raw, param)
         tensors = {key: np.asarray(value) for key, value in output.items() if not key.endswith(_TEXT_OUTPUTS)}
         tensors.pop("attention_mask", None)
@@ -125,7 +126,7 @@ class Processor:
         return tensors
 
     def layout(self, modality: str, data: Any, options: JsonObject, param: str) -> Layout:
-        raw = {"do_rescale": False, "do_normalize": False} if modality == "image" else {}
+        raw = _RAW_PIXELS if modality == "image" else {}
         output = self._run(modality, data, options | raw, param)
         fields = {key: np.asarray(value)[0] for key, value in output.items() if key.endswith("token_type_ids")}
         return self._layout(modality, np.asarray(output["input_ids"][0], np.uint32), fields, param)

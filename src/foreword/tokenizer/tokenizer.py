@@ -173,6 +173,11 @@ class Tokenizer:
         return [len(stream.step(reference, token_id) or "") for token_id in ids]
 
     @cached_property
+    def special(self) -> ControlTokens:
+        """The tokens that the file flags as special."""
+        return ControlTokens({text: token.id for text, token in self.added.items() if token.special}, self.vocab_size)
+
+    @cached_property
     def affixes(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text when asked for special tokens."""
         bare, whole = (self._backend.encode("a", add_special_tokens=add).ids for add in (False, True))
