@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 from pydoc_data.topics import topics
 
 import pytest
@@ -17,11 +18,13 @@ from foreword.protocol.parsing import parse_request
 from foreword.protocol.requests import ChatRequest
 from foreword.protocol.responses import to_json
 from foreword.server import App
+from foreword.server.exchange import Exchange, Response
 from foreword.template import LoopMemory, Template, TemplateSource, sandbox
 from foreword.tokenizer import Tokenizer
 from tests.growing import assert_as_uncached, post, uncached
 from tests.models import (
     KINDS,
+    PLAIN_TEMPLATE,
     TOOLS_TEMPLATE,
     assistant,
     call,
@@ -307,3 +310,43 @@ def test_a_remembered_constraint_is_that_of_the_request(speaking):
         answer = assert_as_uncached(app, front, to_json({"messages": [user("hi")], "tools": tools(0, seed), **wish}))
         outputs.add(str(answer["sampling_params"].get("structured_outputs")))
     assert len(outputs) == 8
+
+
+def test_parsed_arguments_count_towards_the_bound(folder, monkeypatch):
+    bound, rows = 2 << 20, json.dumps({"a": [{}] * 5000}, separators=(",", ":"))
+    monkeypatch.setattr("foreword.protocol.histories.MESSAGES_CACHE_BYTES", bound)
+    front, histories = Frontend.load(folder, chat_template=PLAIN_TEMPLATE, permissive=True), Histories()
+    tracemalloc.start()
+    for conversation in range(12):
+        messages = [user(str(conversation)), assistant("", tool_calls=[call(rows)]), result(str(conversation))]
+        for _ in range(2):
+            messages += [assistant("a"), user("b")]
+            body = to_json({"messages": messages})
+            front.chat(histories.parse(body, ChatRequest, histories.find(body)))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < bound
+
+
+def test_a_large_body_that_only_looks_known_leaves_the_loop(load):
+    app, messages = App({"m": load(max_model_len=10**6)}), [user("12:00"), user(PROSE[:5000] * 30)]
+
+    def is_answered_at_once():
+        messages.extend([assistant("a"), user("b")])
+        body = to_json({"messages": messages})
+        answer = app.answer(Exchange("POST", "/tokenize", b"", {}, False), body, None)
+        if not isinstance(answer, Response):
+            answer.close()
+            post(app, body, "/tokenize")
+        return isinstance(answer, Response)
+
+    assert [is_answered_at_once() for _ in range(3)][-1]
+    messages[0] = user("12:01")
+    assert not is_answered_at_once()
+
+
+def test_only_the_white_space_of_json_may_follow_known_messages(load):
+    app, messages = App({"m": load(max_model_len=100_000)}), [user(PROSE[:5000])]
+    for space, status in [(b" \r\n\t", 200)] * 3 + [(b"\f", 400)]:
+        messages += [assistant("a"), user("b")]
+        assert post(app, b'{"messages":%b%b]}' % (to_json(messages)[:-1], space), "/tokenize")[0] == status

@@ -59,7 +59,7 @@ class Transform:
         return place, _typed(request) if is_json else request
 
     def _rendered(self, read: tuple[Place, ChatRequest | JsonObject]) -> tuple[Place, "Prompt"]:
-        return read[0], self._front.chat(read[1], tensors=False)
+        return read[0], self._front.chat(read[1])
 
     def _tokenized(self, rendered: tuple[Place, "Prompt"]) -> Tokenized:
         place, prompt = rendered

@@ -97,9 +97,7 @@ class TextOrigins:
         return self._model.ruler.of_encoded(self._text or "", self._ids, self._guarding)
 
     def _guarding(self) -> tuple[ControlTokens, Sequence[Occurrence]]:
-        tokenizer = self._model.tokenizer
-        special = {text: token.id for text, token in tokenizer.added.items() if token.special}
-        return ControlTokens(special, tokenizer.vocab_size), []
+        return self._model.tokenizer.special, []
 
     def _placed(self, offsets: Offsets) -> Offsets:
         if (expansion := self._expansion) is None:

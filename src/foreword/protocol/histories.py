@@ -31,6 +31,7 @@ _LONG_HEAD = 1024
 _MARK_BYTES, _FRAME_BYTES = 300, 2000
 _COPIES = 4  # parsed messages are also kept as the template needs them, and rendered
 _BYTES_PER_JSON_BYTE = 32  # the most that parsed JSON takes
+_BYTES_PER_ARGUMENT = 48  # times `_COPIES`: a call's arguments are kept parsed too, each value at up to this
 _MESSAGES = re.compile(rb'"messages"\s{0,9}:\s{0,9}\[')
 _REPLY, _BEFORE_REPLY = b'"assistant"', (b'"role":', b'"role": ')
 # It stands for the known bytes. No client can spell it, so where it turns up proves where those were.
@@ -184,7 +185,7 @@ class Histories:
             return None
         if not body.startswith(earlier.json, start):
             return None
-        added = body[known_end : len(body) - len(frame.after)].rstrip()
+        added = body[known_end : len(body) - len(frame.after)].rstrip(b" \t\r\n")
         new = decoders.messages(b"[{}%b]" % added)[1:] if earlier else decoders.messages(b"[%b]" % added)
         if len(earlier) + len(new) > decoders.max_messages:
             return None
@@ -241,6 +242,8 @@ def _deep_size(values: list[Any]) -> int:
         for value in values:
             if type(value) is dict:
                 inner += value.values()
+                if "arguments" in value and type(arguments := value["arguments"]) is str:
+                    size += _BYTES_PER_ARGUMENT * sum(map(arguments.count, ",[{"))
             elif type(value) is list:
                 inner += value
         values = inner

@@ -102,7 +102,8 @@ class Service:
             cost = size if lead is None else size - lead.known + lead.known // _KNOWN_BYTES_PER_NEW
             if cost <= self._inline_bytes and not route.is_slow:
                 work = self._histories.parse(body, route.request, lead)
-                if not _is_slow_for_its_size(work):
+                is_quick = size <= self._inline_bytes or type(getattr(work, "messages", None)) is Shared
+                if is_quick and not _is_slow_for_its_size(work):  # a body may only have looked known
                     work = self._work(route, work, exchange)
                     if type(work) is Response:
                         self._count(exchange, 200, route)
