@@ -26,6 +26,8 @@ from benchmarks.corpus import Json, assemble_model, load_corpus
 from benchmarks.soak_probe import FOLDER_VARIABLE
 from benchmarks.soak_traffic import CANARY, VISION_NAME, VISITS, Client, EngineDown, Reference
 from benchmarks.workloads import SERVED_NAME
+from foreword.chat import turns
+from foreword.protocol.histories import MESSAGES_CACHE_BYTES, TOOLS_CACHE_BYTES
 from tests.models import write_vision_model
 from tests.scripted import ScriptedEngine, wait_until
 from tests.serving import metric, serving
@@ -34,7 +36,10 @@ CLIENTS = 4
 MAX_REQUESTS = 100
 FILLING_SECONDS = 900  # a shorter run cannot fill the caches, so its memory says nothing
 FULL = 0.85  # of a bound: a cache drops its older half as soon as it reaches it
-LARGE_CACHES = ("histories 192 MiB", "histories 64 MiB", "turns 192 MiB", "turns 32 MiB", "turns 16 MiB")
+LARGE_CACHES = [
+    *(f"histories {size >> 20} MiB" for size in (MESSAGES_CACHE_BYTES, TOOLS_CACHE_BYTES)),
+    *(f"turns {turns.CACHE_BYTES // share >> 20} MiB" for share in (1, 6, 12)),
+]
 MAX_GROWTH, MAX_REAL_OVER_COUNTED = 1.05, 1.25
 LATER_THREADS = 13  # those that work on requests, and a few of libraries
 MIB = 1 << 20
