@@ -140,6 +140,12 @@ def test_other_kinds_of_client(client, headers, version, closes):
         assert not closes or line.is_closed()
 
 
+def test_offers_to_upgrade_in_one_read():
+    reader, offer = Reader(True), ("Connection: Upgrade", "Upgrade: h2c")
+    reader.feed(request("a", *offer) * 2 + request("a", *offer, version="1.0"))
+    assert [exchange.takes_chunks for exchange, _ in reader.whole] == [True, True, False]
+
+
 def test_a_client_that_asks_before_it_sends(client):
     head, body = request("hi", "Expect: 100-continue").split(b"\r\n\r\n")
     with Line(client) as line:

@@ -13,11 +13,12 @@ _CAPPED = """
 import json, resource, sys, time
 import psutil
 from foreword import Frontend
+from foreword.chat import probes
 from foreword.server import App
 from foreword.template import template
 from tests.growing import post
 
-template._BASE_SECONDS = 0.15  # so that the cases which use it all are quick
+template._BASE_SECONDS = probes._MAX_LEARNING_SECONDS = 0.2  # so that the cases which use it all are quick
 app = App({"m": Frontend.load(sys.argv[1], trust_request_chat_template=True)})
 post(app, b'{"messages": [{"role": "user", "content": "starts a thread"}], "chat_template": "{{ messages }}"}')
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -46,6 +47,27 @@ ARGUMENTS = {
     "join": {"name": "b" * 700, "words": [""] * 200_000},
     "nesting": {"extra": deep([0] * 400_000, 300)},
 }
+_VALUES = "{% set text = 'a' * 3000000 %}{% set ns = namespace(v=0) %}"
+TEMPLATES = {
+    "loops": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+    "recursion": "{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(60) }}",
+    "repeat": "{{ text * 999 }}",
+    "power": "{{ 9 ** (9 ** 99) }}",
+    "padding": "{{ text.ljust(10 ** 12) }}",
+    "replace": "{{ text | replace('a', text) }}",
+    "join": "{{ range(99999) | join(text) }}",
+    "format": "{{ '{0:{1}{1}{1}}'.format(1, 999) }}",
+    "nesting": "{% for a in range(99) %}{% set ns.v = [ns.v, ns.v] %}{% endfor %}{{ ns.v }}",
+    "output": "{% for a in range(99999) %}{{ text[:60000] }}{% endfor %}",
+    "values in a chain": "{% for a in range(99999) %}{% set ns.v = namespace(a=ns.v, b=text[a:]) %}{% endfor %}",
+    "values on the stack": "{% macro m(x) %}{{ m(x[1:]) }}{% endmacro %}{{ m(text ~ '🦩') }}",
+    "values in a row": "{{ [" + "text[1:], " * 999 + "] }}",
+    "values in a filter": "{{ range(99999) | map('center', 60000) | list | length }}",
+    "steps in a row": "{{ text.count('aa') }}" * 999,
+    "a slow filter": "{{ text[:999999] | wordwrap(1) }}",
+    "equal hashes": "{{ dict.fromkeys(range(0, (2 ** 61 - 1) * 99999, 2 ** 61 - 1)) | length }}",
+    "many probes": "{% for a in range(99999) %}{% endfor %}{{ role in " + str([f"r{it}" for it in range(999)]) + " }}",
+}
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +93,8 @@ def test_within_the_limits(ask):
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_arguments_of_a_stock_template(ask, name):
     assert_refused(ask(chat_template_kwargs=ARGUMENTS[name]))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_template_from_a_request(ask, name):
+    assert_refused(ask(chat_template=_VALUES + TEMPLATES[name]))

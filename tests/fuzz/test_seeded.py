@@ -15,6 +15,7 @@ _CASES = {
     "parser": (8, "calls"),
     "state": (12, "taken"),
     "histories": (40, "shared"),
+    "reader": (500, "read"),
 }
 
 

@@ -1,6 +1,7 @@
 """Learns a template's traits by rendering small conversations whose every text is a marker."""
 
 import json
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -16,7 +17,9 @@ from foreword.chat.traits import ABSENT, BESIDE_CALLS, PARTS_ONLY, STRING_ONLY, 
 from foreword.errors import RequestError
 from foreword.protocol.requests import ROLES, JsonObject
 from foreword.template import Template
+from foreword.template.budget import exceeded
 
+_MAX_LEARNING_SECONDS = 3  # each of many probes could stay just within its own budget
 SYSTEM, USER, REPLY, LATER, REASONING = "qsystemq", "quserq", "qreplyq", "qlaterq", "qreasoningq"
 DEFINED, CALLED, KEY, VALUE, RESULT = "qdescriptionq", "qfunctionq", "qkeyq", "qvalueq", "qresultq"
 _FIRST, _SECOND = "qfirstq", "qsecondq"
@@ -77,6 +80,7 @@ class Prober:
         self._spelling = lru_cache(maxsize=256)(self._probe_part)
         self.traits = Traits(ROLES | template.source.roles, template.source.words)
         self._possible_forms: dict[str, ContentForms] = {}
+        self._deadline: float | None = time.thread_time() + _MAX_LEARNING_SECONDS
         self._learn_basics()
         self._learn_forms(sorted(self.traits.roles - {"tool"}))
         self._learn_calls()
@@ -87,6 +91,7 @@ class Prober:
         self._learn_developer()
         self._learn_reasoning()
         self._learn_tool_defaults()
+        self._deadline = None
         forms = self.traits.forms | self._possible_forms
         self.hopeful_traits = replace(self.traits, forms=forms) if forms != self.traits.forms else None
         """For a template that takes a form of content only in some positions, traits that leave it as it came."""
@@ -99,6 +104,8 @@ class Prober:
         **more: Any,
     ) -> str | None:
         """None if the template fails."""
+        if self._deadline and time.thread_time() > self._deadline:
+            raise exceeded(f"work for its probes ({_MAX_LEARNING_SECONDS} CPU-seconds)")
         traits = traits or self.traits
         variables = {**self._variables, "documents": None, "add_generation_prompt": True, **more}
         try:

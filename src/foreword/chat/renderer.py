@@ -62,9 +62,9 @@ class Rendering(msgspec.Struct, gc=False):
 class Renderer:
     def __init__(
         self, text: str, tokenizer: Tokenizer, special_tokens: dict[str, str], candidates: ControlTokens,
-        options: ChatOptions,
+        options: ChatOptions, *, is_watched: bool = False,
     ) -> None:  # fmt: skip
-        self.template = Template(TemplateSource(text), candidates.weigh_text)
+        self.template = Template(TemplateSource(text), candidates.weigh_text, is_watched=is_watched)
         self._tokenizer = tokenizer
         self._candidates = candidates
         self._special_tokens = special_tokens

@@ -36,15 +36,17 @@ class ChatTemplates:
             renderer.use_controls(self.controls, self.turns)
         self._from_request = lru_cache(maxsize=_REQUEST_TEMPLATES_KEPT)(self._compile_from_request)
 
-    def _renderer(self, text: str) -> Renderer:
-        return Renderer(text, self._tokenizer, self._special_tokens, self.candidates, self._options)
+    def _renderer(self, text: str, *, is_watched: bool = False) -> Renderer:
+        return Renderer(
+            text, self._tokenizer, self._special_tokens, self.candidates, self._options, is_watched=is_watched
+        )
 
     def _controls(self, tokens: set[str]) -> ControlTokens:
         return ControlTokens({token: self.candidates.ids[token] for token in tokens}, self._tokenizer.vocab_size)
 
     def _compile_from_request(self, text: str) -> Renderer:
         try:
-            renderer = self._renderer(text)
+            renderer = self._renderer(text, is_watched=True)
         except LoadError as error:
             raise RequestError(str(error), "chat_template", "template_error") from None
         if renderer.markup <= self.controls.tokens:

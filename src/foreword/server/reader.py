@@ -63,17 +63,20 @@ class Reader:
         if self.arriving and self.arriving.is_answered:
             self.discard()
 
-    def _parse(self, data: bytes) -> None:
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
+    def _parse(self, data: bytes | memoryview) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = memoryview(data)[upgrade.args[0] :]
             # Java's client offers HTTP/2 with each request, and the parser then stops before the body.
             assert self.arriving is not None
             fields = header_lines([field for field in self.arriving.headers.items() if field[0] != b"upgrade"])
-            head = b"%b %b HTTP/1.1\r\n%b\r\n" % (self.arriving.method.encode(), b"".join(self._url), fields)
+            method, version = self.arriving.method.encode(), self._parser.get_http_version().encode()
+            head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, b"".join(self._url), version, fields)
             self._url.clear()
             self._parser = self._new_parser()
-            self._parser.feed_data(head + data[upgrade.args[0] :])
+            self._parser.feed_data(head)
 
     def discard(self) -> None:
         self._chunks.clear()

@@ -41,15 +41,15 @@ class Budget:
         if not self.deadline:
             self.deadline = now + self.seconds
         elif now > self.deadline:
-            raise _exceeded(f"work ({self.seconds:.1f} CPU-seconds)")
+            raise exceeded(f"work ({self.seconds:.1f} CPU-seconds)")
 
     def check_size(self, size: int) -> None:
         if size > self.limit and size > self._full_limit():
-            raise _exceeded(f"output ({self.limit:,} characters)")
+            raise exceeded(f"output ({self.limit:,} characters)")
 
     def check_memory(self, size: int) -> None:
         if size > _BYTES_PER_CHARACTER * self.limit and size > _BYTES_PER_CHARACTER * self._full_limit():
-            raise _exceeded(f"memory ({_BYTES_PER_CHARACTER * self.limit:,} bytes)")
+            raise exceeded(f"memory ({_BYTES_PER_CHARACTER * self.limit:,} bytes)")
 
     def _full_limit(self) -> int:
         """Measuring the request is left until a render turns out to be large."""
@@ -62,7 +62,7 @@ class Budget:
 CURRENT: ContextVar[Budget] = ContextVar("template_budget")
 
 
-def _exceeded(what: str) -> TemplateError:
+def exceeded(what: str) -> TemplateError:
     return TemplateError(
         f"the chat template went past its budget of {what}. Simplify the template, its arguments or the request.",
         "messages",
@@ -87,13 +87,13 @@ def reserve(size: int) -> None:
 
 def check_bits(bits: int) -> None:
     if bits > _MAX_INTEGER_BITS:
-        raise _exceeded(f"{_MAX_INTEGER_BITS:,} bits for an integer")
+        raise exceeded(f"{_MAX_INTEGER_BITS:,} bits for an integer")
 
 
 def check_work(comparisons: int) -> None:
     """For one step that cannot be interrupted."""
     if comparisons > _MAX_COMPARISONS:
-        raise _exceeded("work for one operation")
+        raise exceeded("work for one operation")
 
 
 def hold(container: Any, times: int = 1) -> Any:

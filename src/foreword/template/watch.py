@@ -2,7 +2,7 @@
 
 The budget alone reads the clock in loops, and looks at one value at a time. That stops a mistake, but not a thousand
 slow steps in a row, a thousand large values, or a slow loop inside one of Jinja's filters. So Python's profiling hook
-reports each call and each result. A render takes a few times as long with it.
+reports each call and each result. A render takes about ten times as long with it.
 """
 
 import sys
