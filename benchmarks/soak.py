@@ -37,7 +37,7 @@ MAX_REQUESTS = 100
 FILLING_SECONDS = 900  # a shorter run cannot fill the caches, so its memory says nothing
 FULL = 0.85  # of a bound: a cache drops its older half as soon as it reaches it
 LARGE_CACHES = [
-    *(f"histories {size >> 20} MiB" for size in (MESSAGES_CACHE_BYTES, TOOLS_CACHE_BYTES)),
+    *(f"histories {size >> 20} MiB" for size in (MESSAGES_CACHE_BYTES, TOOLS_CACHE_BYTES // 2)),
     *(f"turns {turns.CACHE_BYTES // share >> 20} MiB" for share in (1, 6, 12)),
 ]
 MAX_GROWTH, MAX_REAL_OVER_COUNTED = 1.05, 1.25
@@ -203,6 +203,7 @@ class Soak:
         self._check(stock["tasks"] == 3, f"tasks beside the server, its lifespan and the metrics are left: {stock}")
         self._check(stock["free_requests"] == MAX_REQUESTS, f"capacity is lost or gained: {stock}")
         self._check(not any(stock["objects"].values()), f"objects of requests are left: {stock}")
+        self._check(filled.keys() >= set(LARGE_CACHES), f"some cache to be filled is not among {list(filled)}")
         sizes = self._sizes[worker.pid]
         peaks = [max(half, default=0) // MIB for half in (sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :])]
         if self._seconds >= FILLING_SECONDS:
