@@ -122,6 +122,7 @@ class Soak:
         self._outages["engine"] = time.monotonic(), float("inf")
         self._engine.stop()
         time.sleep(self._seconds / 200)
+        wait_until(lambda: self._interrupted["engine"], 60)
         self._engine.start()
         self._outages["engine"] = self._outages["engine"][0], time.monotonic()
 

@@ -115,10 +115,10 @@ def test_streams_leave_nothing_for_the_collector(front, engine):
 
     async def scenario():
         gateway = Gateway(front, open_engine(f"vllm={engine.url}"))
-        for ending in ("length", "die"):
+        for ending, count in itertools.product(("length", "die"), (1, 2, 5)):
             engine.play(oracle_ids("so far"), ending)
             with suppress(EngineError):
-                await gateway.chat(HI | {"cache_salt": "watched"})
+                await gateway.chat(HI | {"n": count, "cache_salt": "watched"})
         engine.play(oracle_ids("so far"), "hang")
         await gateway.chat(HI | {"stop": "far", "n": 2, "cache_salt": "watched"})
         await asyncio.sleep(0.05)

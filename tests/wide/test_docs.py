@@ -28,7 +28,6 @@ PAGES = {
 LANGUAGES = {"sh": "sh", "bash": "sh", "shell": "sh", "python": "python", "py": "python"}
 BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.M | re.S)
 NOT_RUN = r"# Not run in CI: \S.*"
-UNREADY = {f"docs/{name}.md" for name in ("batch", "origins", "performance", "telemetry")}
 
 
 def examples(text):
@@ -85,8 +84,6 @@ def run_page(text, folder):
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if any(examples(text))])
 def test_the_examples_run(page, tmp_path):
-    if page in UNREADY:
-        pytest.xfail("its examples use names and files that it does not define")
     status, output = run_page(PAGES[page], tmp_path)
     assert status == 0, output[-4000:]
 
@@ -104,7 +101,6 @@ def anchors(text):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.xfail(reason="the pages on compatibility, deployment and limits are missing")
 def test_links_lead_somewhere_and_the_readme_has_one_to_each_page():
     broken = []
     for page, text in PAGES.items():

@@ -196,3 +196,7 @@ class Generation:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            # An error's traceback holds these frames, so keeping one here would make a cycle around the prompt.
+            item = None
+            while not queue.empty():
+                queue.get_nowait()

@@ -12,6 +12,7 @@ from foreword.errors import RequestError
 from foreword.media import MediaItem
 from foreword.reply.pieces import Pieces
 from foreword.tokenizer import ControlTokens, Occurrence, TokenIds, Tokenizer
+from foreword.tokenizer.limits import check_for_spelling
 from foreword.tokenizer.tokenizer import AddedToken
 
 Offsets = NDArray[np.int64]
@@ -38,6 +39,7 @@ class Ruler:
 
     def _measured(self, ids: TokenIds) -> NDArray[np.int64] | None:
         """None if a token has no bytes."""
+        check_for_spelling(len(ids))
         sizes = self._sizes.take(ids)
         if not sizes.all():
             for token_id in np.unique(ids[sizes == 0]).tolist():

@@ -1,8 +1,7 @@
 """Answers requests, whatever carries them. What is quick is answered at once, without a task or a thread."""
 
-import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from logging import INFO
 from time import perf_counter
 from typing import Any
@@ -26,6 +25,7 @@ from foreword.server.failures import CLIENT_LEFT, error_response, log_failure
 from foreword.server.models import Models, ServedModel
 from foreword.server.routes import PLAIN, POSTS, Post
 from foreword.server.routines import MAX_ROUTINE_BYTES, Routines
+from foreword.server.threads import Threads
 from foreword.telemetry import Telemetry
 from foreword.telemetry.lines import emit, logger
 from foreword.telemetry.metrics import CONTENT_TYPE
@@ -34,7 +34,6 @@ MAX_BODY_BYTES = 64 << 20
 # This many new bytes take about a millisecond, which is less trouble on the loop than a hop to a thread.
 _INLINE_BYTES_FAST, _INLINE_BYTES_SLOW = 128 << 10, 4 << 10
 _KNOWN_BYTES_PER_NEW = 16  # the ratio of their costs
-_THREADS = 8  # some may be waiting for a URL
 
 
 class Service:
@@ -64,7 +63,7 @@ class Service:
             "/v1/completions/render": Routines(self._identify, of_chats=False),
         }
         self._routine_bytes = min(self._inline_bytes, MAX_ROUTINE_BYTES)
-        self._threads = ThreadPoolExecutor(_THREADS, "foreword")
+        self._threads = Threads()
 
     def screen(self, exchange: Exchange) -> Response | None:
         """The answer, if the request's head settles it. Otherwise its body goes to `answer`."""
@@ -119,8 +118,7 @@ class Service:
         """`work` is as far as the request has come: its bytes, its parsed form, or a generation."""
         try:
             if not isinstance(work, Generation):
-                loop = asyncio.get_running_loop()
-                work = await loop.run_in_executor(self._threads, self._work, route, work, exchange, lead)
+                work = await self._threads.run(partial(self._work, route, work, exchange, lead), exchange, channel)
             await (deliver(work, exchange, channel) if type(work) is not Response else channel.respond(exchange, work))
         except ConnectionAbortedError:
             self.abandon(exchange)

@@ -16,6 +16,7 @@ from foreword.errors import LoadError, RequestError
 from foreword.tokenizer.byte_level import ByteTable
 from foreword.tokenizer.controls import ControlTokens, Occurrence
 from foreword.tokenizer.dialect import EMPTY, VOWEL_SEPARATOR, has_unlike_regex, splits_separators_alike, words
+from foreword.tokenizer.limits import check_for_slow_encoder, check_for_spelling, check_runs
 from foreword.tokenizer.renamed import RenamedTokenizer
 
 TokenIds = NDArray[np.uint32]
@@ -107,6 +108,7 @@ class Tokenizer:
             raise RequestError("this model was loaded without a tokenizer. Send token ids or embeddings.", param)
 
     def encode(self, text: str) -> TokenIds:
+        check_runs(text)
         if self._fast is not None and (VOWEL_SEPARATOR not in text or self._takes_separators):
             try:
                 return np.frombuffer(self._fast.encode_batch_flat([text])[0], np.uint32)
@@ -133,6 +135,7 @@ class Tokenizer:
 
     def encode_guarded(self, text: str, controls: ControlTokens, genuine: Sequence[Occurrence]) -> TokenIds:
         """Encode with control ids for the `genuine` occurrences only. Any other spelling is ordinary text."""
+        check_runs(text)
         is_exact = VOWEL_SEPARATOR not in text or self._takes_separators
         if self._fast is not None and is_exact and controls.tokens == self._flagged:
             try:
@@ -162,6 +165,7 @@ class Tokenizer:
         self, text: str, guard: tuple[ControlTokens, Sequence[Occurrence]] | None = None
     ) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids of `encode` or `encode_guarded`, and each one's characters. Far slower than those."""
+        check_for_slow_encoder(text)
         if guard is not None:
             return self._renamed(guard[0].tokens).encode_with_offsets(text, guard[1])
         encoding = self._reference.encode(text, add_special_tokens=False)
@@ -185,6 +189,7 @@ class Tokenizer:
         return whole[:start], whole[start + len(bare) :]
 
     def decode(self, ids: list[int]) -> str:
+        check_for_spelling(len(ids))
         if self._byte_table is not None:
             return self._byte_table.decode(ids)
         backend = self._reference if self._respells_added else self._backend
@@ -220,6 +225,7 @@ class Tokenizer:
 
     def token_strings(self, ids: Sequence[int]) -> list[str | None]:
         """The vocabulary's own spellings, such as "Ġworld"."""
+        check_for_spelling(len(ids))
         return list(map(self._backend.id_to_token, ids))
 
 
@@ -243,6 +249,7 @@ def _encode_with(tokenizer: tokenizers.Tokenizer, text: str) -> TokenIds:
 
 
 def _list_with(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    check_for_slow_encoder(text)
     text.encode()  # a lone surrogate fails here with its own error, not with the library's TypeError
     # Unlike `encode`, the batch call releases the GIL and skips offsets.
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
