@@ -14,6 +14,9 @@ class _Caught:
     async def respond(self, exchange, response):
         self.response = response
 
+    def has_left(self):
+        return False
+
 
 def post(service, body, path=RENDER):
     """The status and the JSON of the answer."""

@@ -128,6 +128,30 @@ def test_a_short_chat_meets_the_length_rules_each_time(load):
         assert {"error" in answer for answer in answers} == {True, False}
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"max_tokens": 900},
+        {"min_tokens": 900},
+        {"request_id": "%b"},
+        {"truncate_prompt_tokens": 99},
+        {"return_token_offsets": True},
+        {"add_special_tokens": True},
+    ],
+)
+def test_the_same_tools_and_settings_with_other_messages(load, fields):
+    front, rng = load(max_model_len=5500), random.Random(0)
+    app, messages, statuses = App({"m": front}), [user("go")], set()
+    for turn in range(14):
+        messages += next_messages(rng, turn)
+        for sent in (messages, messages[-2:], [{"role": "nobody"}]):
+            statuses.add(
+                "error" in assert_as_uncached(app, front, to_json({"messages": sent, "tools": tools(1), **fields}))
+            )
+    assert statuses == {True, False}
+
+
 def test_a_turn_costs_what_is_new_in_it(folder, monkeypatch):
     encoded, normalized = [], []
     encode, fit_call = Tokenizer.encode, normalizer.fit_call

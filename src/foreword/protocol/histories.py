@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from foreword.cache import BoundedCache
 from foreword.protocol.parsing import check_size, parse_request
-from foreword.protocol.requests import ChatRequest, JsonObject, TokenizeRequest
+from foreword.protocol.requests import ROLES, ChatRequest, JsonObject, TokenizeRequest
 
 R = TypeVar("R", bound=Struct)
 
@@ -32,6 +32,7 @@ _MARK_BYTES, _FRAME_BYTES = 300, 2000
 _COPIES = 4  # parsed messages are also kept as the template needs them, and rendered
 _BYTES_PER_JSON_BYTE = 32  # the most that parsed JSON takes
 _BYTES_PER_ARGUMENT = 48  # times `_COPIES`: a call's arguments are kept parsed too, each value at up to this
+_ROLES = {role: role for role in ROLES}
 _MESSAGES = re.compile(rb'"messages"\s{0,9}:\s{0,9}\[')
 _REPLY, _BEFORE_REPLY = b'"assistant"', (b'"role":', b'"role": ')
 # It stands for the known bytes. No client can spell it, so where it turns up proves where those were.
@@ -59,7 +60,7 @@ def _shared(items: list[JsonObject], json: bytes | memoryview, size: int, made: 
     return shared
 
 
-class _Frame(Struct, gc=False):
+class Frame(Struct, gc=False):
     """A body but for the inside of its list of messages."""
 
     before: bytes
@@ -67,16 +68,18 @@ class _Frame(Struct, gc=False):
     request: Any
     """Only copies of it are handed out."""
     size: int
+    made: Any = None
+    """What a later stage made of these settings."""
 
 
 class _Entry(Struct, gc=False):
     messages: Shared
-    frame: _Frame | None = None
+    frame: Frame | None = None
 
 
 # Finding where the messages end takes a pass of its own, which is made only for what has come back.
 _NO_MESSAGES = _shared([], b"", 0)
-_SEEN_ONCE, _FRAME_SEEN_ONCE = _Entry(_NO_MESSAGES), _Frame(b"", b"", None, 0)
+_SEEN_ONCE, _FRAME_SEEN_ONCE = _Entry(_NO_MESSAGES), Frame(b"", b"", None, 0)
 
 
 class Lead(Struct, gc=False):
@@ -85,13 +88,15 @@ class Lead(Struct, gc=False):
     start: int
     """Where its messages begin."""
     frame_key: Hashable
-    frame: _Frame | None
+    frame: Frame | None
     key: Hashable | None = None
     """By which its next turn will look for it."""
     earlier_key: Hashable | None = None
     earlier: _Entry | None = None
     known: int = 0
     """How many of its bytes are likely to be known."""
+    found: Frame | None = None
+    """The body's own frame, if parsing found it."""
 
 
 class _Decoders(NamedTuple):
@@ -120,7 +125,7 @@ class Histories:
 
     def __init__(self) -> None:
         self._messages: BoundedCache[Hashable, _Entry] = BoundedCache(MESSAGES_CACHE_BYTES)
-        self._frames: BoundedCache[Hashable, _Frame] = BoundedCache(TOOLS_CACHE_BYTES // 2)
+        self._frames: BoundedCache[Hashable, Frame] = BoundedCache(TOOLS_CACHE_BYTES // 2)
         self._tools: BoundedCache[Hashable, Shared] = BoundedCache(TOOLS_CACHE_BYTES // 2)
 
     def find(self, body: bytes) -> Lead | None:
@@ -164,7 +169,7 @@ class Histories:
     def _begun(self, body: bytes, kind: type[Struct], lead: Lead) -> Any:
         decoders = _decoders(kind)
         if lead.frame and (frame := self._frame(body, kind, lead, None, lead.start)):
-            request = copy(frame.request)
+            request, lead.found = copy(frame.request), frame
             request.messages = decoders.messages(memoryview(body)[lead.start - 1 : len(body) - len(frame.after) + 1])
         else:
             request = decoders.with_raw_tools(body)
@@ -192,12 +197,17 @@ class Histories:
         request, json = copy(frame.request), memoryview(body)[start : known_end + len(added)]
         request.messages = messages = _shared(earlier, json, earlier.size + _deep_size(new), earlier.made)
         messages += new
-        messages.has_parts = earlier.has_parts or list in [type(message.get("content")) for message in new]
+        lead.found = frame
+        messages.has_parts = earlier.has_parts
+        for message in new:
+            messages.has_parts |= type(message.get("content")) is list
+            if type(role := message.get("role")) is str:  # templates read every role in every turn
+                message["role"] = _ROLES.get(role, role)
         self._messages.take(lead.earlier_key)
         self._messages.put(lead.key, _Entry(messages, frame), len(body) + _COPIES * messages.size + frame.size)
         return request
 
-    def _frame(self, body: bytes, kind: type[Struct], lead: Lead, own: _Frame | None, known_end: int) -> _Frame | None:
+    def _frame(self, body: bytes, kind: type[Struct], lead: Lead, own: Frame | None, known_end: int) -> Frame | None:
         """The body's frame, if its bytes from `lead.start` to `known_end` are whole messages."""
         before = body[: lead.start]
         for frame in (own, lead.frame):
@@ -216,7 +226,7 @@ class Histories:
         request.tools = tools = self._shared_tools(request, decoders)
         tools_bytes, tools_size = (len(tools.json), tools.size) if tools else (0, 0)
         size = _FRAME_BYTES + _COPIES * tools_size + _BYTES_PER_JSON_BYTE * (len(before) + len(after) - tools_bytes)
-        frame = _Frame(before, after, request, size)
+        frame = Frame(before, after, request, size)
         if tools:
             self._frames.put(lead.frame_key, frame, size)
         return frame

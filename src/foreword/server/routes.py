@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from msgspec import Raw
@@ -11,8 +10,7 @@ from foreword.frontend import Frontend
 from foreword.protocol.histories import Shared
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, JsonObject, TokenizeRequest
-from foreword.protocol.responses import GAP, DetokenizeResponse, GenerateRequest, ModelList, TokenizeResponse, to_json
-from foreword.server.exchange import JSON, Response
+from foreword.protocol.responses import DetokenizeResponse, GenerateRequest, ModelList, TokenizeResponse
 from foreword.server.explanations import DiffRequest, diff, explain
 
 
@@ -28,19 +26,13 @@ class Post:
     """Whether even a small request goes to a thread."""
 
 
-def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[Any, int]:
-    """The ids and the tools are mostly there as JSON already, and are sent from where they lie."""
+def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
     prompt = front.chat(request)
     result: Any = front.generate_request(prompt, f"chatcmpl-{request_id}")
-    if type(ids := prompt.ids_for_json()) is not Raw or prompt.encoder:
-        return result, len(prompt.token_ids)
-    result.token_ids, ready = GAP, [memoryview(ids)]
+    result.token_ids = (prompt.encoder or prompt).ids_for_json()
     if type(request.tools) is Shared:
-        result.parse_context.tools = GAP
-        ready.append(memoryview(request.tools.json))
-    first, *between = to_json(result).split(bytes(GAP))
-    parts: list[Any] = [*chain(*zip(ready, between, strict=True))]
-    return Response(200, first, JSON, parts), len(prompt.token_ids)
+        result.parse_context.tools = Raw(request.tools.json)
+    return result, len(prompt.token_ids)
 
 
 def _render_completion(

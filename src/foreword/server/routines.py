@@ -1,7 +1,7 @@
-"""Renders a short request by what was decided for an earlier one that differed only in its texts.
+"""Renders a request by what was decided for an earlier one that differed only in its texts or messages.
 
-For a few hundred bytes, checking the settings and writing them out again costs more than the template and the tokens
-do. A routine decides nothing itself: it is learned from a request that went the whole way, and whatever it does not fit
+Where little is new, checking the settings and writing them out again costs as much as the template and the tokens do.
+A routine decides nothing itself: it is learned from a request that went the whole way, and whatever it does not fit
 goes that way too.
 """
 
@@ -13,22 +13,27 @@ import msgspec
 from msgspec import Meta
 
 from foreword.cache import BoundedCache
+from foreword.chat.renderer import Renderer
 from foreword.errors import RequestError
 from foreword.frontend import Frontend
 from foreword.inputs.generate import new_request_id
 from foreword.inputs.length import check_context
+from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import output_limit
+from foreword.protocol.histories import Frame, Shared
 from foreword.protocol.requests import ChatRequest, CompletionRequest
 from foreword.protocol.responses import GAP, to_json
-from foreword.server.exchange import Exchange
+from foreword.server.exchange import JSON, Exchange, Response
 
 CACHE_BYTES = 16 << 20
 MAX_ROUTINE_BYTES = 16 << 10  # beyond this, reusing the conversation's last turn saves more
 _BYTES_PER_KEY_BYTE, _ENTRY_BYTES = 64, 4096  # parsed JSON is larger than its text
 _MARK_BYTES = 200
+_USED_ONCE = object()
 _Text = Annotated[str, Meta(min_length=1)]
 _TextMessage = Annotated[dict[Literal["role", "content"], _Text], Meta(min_length=2)]
 _role = itemgetter("role")
+Identify = Callable[[Any, Exchange], tuple[str, str, Frontend]]
 
 
 class _PlainChat(ChatRequest, kw_only=True, omit_defaults=True):
@@ -50,10 +55,67 @@ class _Routine(msgspec.Struct, gc=False):
     """The response, to be filled with the request's id, the token ids and `max_tokens`."""
 
 
-class Routines:
-    """Those of one route: for chats, or for completions."""
+class _FrameRoutine(msgspec.Struct, gc=False):
+    model: str
+    front: Frontend
+    renderer: Renderer
+    between: list[bytes]
+    """The response around the request's id, the token ids, `max_tokens`, the tools and the count of calls."""
 
-    def __init__(self, identify: Callable[[Any, Exchange], tuple[str, str, Frontend]], *, of_chats: bool) -> None:
+
+def _has_ids_alone(prompt: Prompt) -> bool:
+    """Whether nothing else in the response, but for its length, depends on the prompt."""
+    request = prompt.request
+    has_origins = request.return_token_offsets or request.return_spans or request.return_assistant_tokens_mask
+    return not (prompt.encoder or prompt.constraint or prompt.media or has_origins)
+
+
+def _settle(routine: _Routine | _FrameRoutine, request: Any, length: int, exchange: Exchange) -> tuple[str, bytes]:
+    """Applies the length rules, and gives the request's id and its `max_tokens`."""
+    context = routine.front.max_model_len
+    check_context(length, request, context, "prompt")
+    limit = output_limit(request, routine.front.sampling_defaults, context and context - length)
+    exchange.id = request_id = exchange.id or request.request_id or new_request_id()
+    exchange.model, exchange.tokens = routine.model, length
+    return request_id, to_json(limit)
+
+
+def render_in_frame(frame: Frame, request: ChatRequest, exchange: Exchange, identify: Identify) -> Response | None:
+    """For a chat without media, of which all but the messages has been seen. None if it must go the whole way."""
+    if (routine := frame.made) is None:
+        frame.made = _USED_ONCE  # a client may change a field with each request, and learning takes a render
+        return None
+    if routine is _USED_ONCE:
+        routine = frame.made = _learn_frame(request, *identify(request, exchange)[1:]) or False
+    if not routine:
+        return None
+    try:
+        rendering = routine.renderer.render(request, request.messages)
+        encoded = routine.renderer.encode(rendering)
+        request_id, limit = _settle(routine, request, len(encoded.ids), exchange)
+    except (RequestError, RecursionError, msgspec.EncodeError):
+        return None
+    first, before_ids, before_limit, before_tools, before_calls, last = routine.between
+    tools = request.tools.json if type(request.tools) is Shared else b"null"
+    calls = b"%b%d%b" % (before_calls, rendering.conversation.call_count, last)
+    more = encoded.json(), before_limit + limit + before_tools, tools, calls
+    return Response(200, first + to_json("chatcmpl-" + request_id) + before_ids, JSON, more)
+
+
+def _learn_frame(request: ChatRequest, model: str, front: Frontend) -> _FrameRoutine | None:
+    prompt = front.chat(request)
+    if prompt.rendering is None or prompt.fit or not _has_ids_alone(prompt):
+        return None
+    response: Any = front.generate_request(prompt)
+    response.request_id = response.token_ids = response.sampling_params["max_tokens"] = GAP
+    response.parse_context.tools = response.parse_context.history_tool_call_cnt = GAP
+    return _FrameRoutine(model, front, prompt.rendering.renderer, to_json(response).split(bytes(GAP)))
+
+
+class Routines:
+    """For the short requests of one route: chats, or completions."""
+
+    def __init__(self, identify: Identify, *, of_chats: bool) -> None:
         self._identify = identify
         self._of_chats = of_chats
         self._field, self._prefix = ("messages", "chatcmpl-") if of_chats else ("prompt", "cmpl-")
@@ -79,25 +141,20 @@ class Routines:
         return self._learn(key, request, exchange)
 
     def _follow(self, routine: _Routine, request: Any, texts: Any, exchange: Exchange) -> bytes | None:
-        context = routine.front.max_model_len
         try:
             if (ids := routine.encode(texts)) is None:
                 return None
-            check_context(len(ids), request, context, self._field)
-            limit = output_limit(request, routine.front.sampling_defaults, context and context - len(ids))
+            request_id, limit = _settle(routine, request, len(ids), exchange)
         except RequestError:
             return None
-        exchange.id = request_id = exchange.id or new_request_id()
-        exchange.model, exchange.tokens = routine.model, len(ids)
-        return routine.form % (to_json(self._prefix + request_id), to_json(ids), to_json(limit))
+        return routine.form % (to_json(self._prefix + request_id), to_json(ids), limit)
 
     def _learn(self, key: bytes, request: Any, exchange: Exchange) -> bytes:
         request_id, model, front = self._identify(request, exchange)
         prompt = front.chat(request) if self._of_chats else front.completion(request)[0]
         response: Any = front.generate_request(prompt, self._prefix + request_id)
         exchange.tokens, answer = len(prompt.token_ids), self._json(response)
-        has_origins = request.return_token_offsets or request.return_spans or request.return_assistant_tokens_mask
-        if prompt.for_other_texts is None or prompt.encoder or prompt.constraint or has_origins:
+        if prompt.for_other_texts is None or not _has_ids_alone(prompt):
             return answer
         if not self._seen_once.get(hash(key)):  # a client may change a field, such as `seed`, with each request
             self._seen_once.put(hash(key), True, _MARK_BYTES)

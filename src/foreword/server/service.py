@@ -24,7 +24,7 @@ from foreword.server.exchange import JSON, Channel, Exchange, Response
 from foreword.server.failures import CLIENT_LEFT, error_response, log_failure
 from foreword.server.models import Models, ServedModel
 from foreword.server.routes import PLAIN, POSTS, Post
-from foreword.server.routines import MAX_ROUTINE_BYTES, Routines
+from foreword.server.routines import MAX_ROUTINE_BYTES, Routines, render_in_frame
 from foreword.server.threads import Threads
 from foreword.telemetry import Telemetry
 from foreword.telemetry.lines import emit, logger
@@ -34,6 +34,7 @@ MAX_BODY_BYTES = 64 << 20
 # This many new bytes take about a millisecond, which is less trouble on the loop than a hop to a thread.
 _INLINE_BYTES_FAST, _INLINE_BYTES_SLOW = 128 << 10, 4 << 10
 _KNOWN_BYTES_PER_NEW = 16  # the ratio of their costs
+_RENDER_CHAT = "/v1/chat/completions/render"
 
 
 class Service:
@@ -59,7 +60,7 @@ class Service:
         self._histories = Histories()
         self._inline_bytes = _INLINE_BYTES_FAST if self.models.are_fast else _INLINE_BYTES_SLOW
         self._routines = {
-            "/v1/chat/completions/render": Routines(self._identify, of_chats=True),
+            _RENDER_CHAT: Routines(self._identify, of_chats=True),
             "/v1/completions/render": Routines(self._identify, of_chats=False),
         }
         self._routine_bytes = min(self._inline_bytes, MAX_ROUTINE_BYTES)
@@ -103,7 +104,9 @@ class Service:
                 work = self._histories.parse(body, route.request, lead)
                 is_quick = size <= self._inline_bytes or type(getattr(work, "messages", None)) is Shared
                 if is_quick and not _is_slow_for_its_size(work):  # a body may only have looked known
-                    work = self._work(route, work, exchange)
+                    frame = lead.found if lead and exchange.path == _RENDER_CHAT else None
+                    in_frame = render_in_frame(frame, work, exchange, self._identify) if frame else None
+                    work = in_frame or self._work(route, work, exchange)
                     if type(work) is Response:
                         self._count(exchange, 200, route)
                         return work
@@ -134,7 +137,7 @@ class Service:
         if route.handle is None:
             return self.models.gateway(name).prepare(request, exchange.scope(), exchange.arrived)
         response, exchange.tokens = route.handle(front, request, request_id)
-        return response if type(response) is Response else Response(200, to_json(response))
+        return Response(200, to_json(response))
 
     def _identify(self, request: Any, exchange: Exchange) -> tuple[str, str, Frontend]:
         """The request's id, and its model with the name."""
