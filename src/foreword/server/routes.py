@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Raw
 
 from foreword.frontend import Frontend
+from foreword.inputs.prompt import Prompt
 from foreword.protocol.histories import Shared
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, JsonObject, TokenizeRequest
@@ -26,12 +27,17 @@ class Post:
     """Whether even a small request goes to a thread."""
 
 
-def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
+def render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[Prompt, GenerateRequest]:
     prompt = front.chat(request)
     result: Any = front.generate_request(prompt, f"chatcmpl-{request_id}")
     result.token_ids = (prompt.encoder or prompt).ids_for_json()
     if type(request.tools) is Shared:
         result.parse_context.tools = Raw(request.tools.json)
+    return prompt, result
+
+
+def _render_chat(front: Frontend, request: ChatRequest, request_id: str) -> tuple[GenerateRequest, int]:
+    prompt, result = render_chat(front, request, request_id)
     return result, len(prompt.token_ids)
 
 

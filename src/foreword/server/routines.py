@@ -24,12 +24,12 @@ from foreword.protocol.histories import Frame, Shared
 from foreword.protocol.requests import ChatRequest, CompletionRequest
 from foreword.protocol.responses import GAP, to_json
 from foreword.server.exchange import JSON, Exchange, Response
+from foreword.server.routes import render_chat
 
 CACHE_BYTES = 16 << 20
 MAX_ROUTINE_BYTES = 16 << 10  # beyond this, reusing the conversation's last turn saves more
 _BYTES_PER_KEY_BYTE, _ENTRY_BYTES = 64, 4096  # parsed JSON is larger than its text
 _MARK_BYTES = 200
-_USED_ONCE = object()
 _Text = Annotated[str, Meta(min_length=1)]
 _TextMessage = Annotated[dict[Literal["role", "content"], _Text], Meta(min_length=2)]
 _role = itemgetter("role")
@@ -83,10 +83,7 @@ def _settle(routine: _Routine | _FrameRoutine, request: Any, length: int, exchan
 def render_in_frame(frame: Frame, request: ChatRequest, exchange: Exchange, identify: Identify) -> Response | None:
     """For a chat without media, of which all but the messages has been seen. None if it must go the whole way."""
     if (routine := frame.made) is None:
-        frame.made = _USED_ONCE  # a client may change a field with each request, and learning takes a render
-        return None
-    if routine is _USED_ONCE:
-        routine = frame.made = _learn_frame(request, *identify(request, exchange)[1:]) or False
+        return _learn_frame(frame, request, exchange, identify)
     if not routine:
         return None
     try:
@@ -102,14 +99,16 @@ def render_in_frame(frame: Frame, request: ChatRequest, exchange: Exchange, iden
     return Response(200, first + to_json("chatcmpl-" + request_id) + before_ids, JSON, more)
 
 
-def _learn_frame(request: ChatRequest, model: str, front: Frontend) -> _FrameRoutine | None:
-    prompt = front.chat(request)
-    if prompt.rendering is None or prompt.fit or not _has_ids_alone(prompt):
-        return None
-    response: Any = front.generate_request(prompt)
-    response.request_id = response.token_ids = response.sampling_params["max_tokens"] = GAP
-    response.parse_context.tools = response.parse_context.history_tool_call_cnt = GAP
-    return _FrameRoutine(model, front, prompt.rendering.renderer, to_json(response).split(bytes(GAP)))
+def _learn_frame(frame: Frame, request: ChatRequest, exchange: Exchange, identify: Identify) -> Response:
+    response: Any
+    request_id, model, front = identify(request, exchange)
+    prompt, response = render_chat(front, request, request_id)
+    exchange.tokens, answer, frame.made = len(prompt.token_ids), to_json(response), False
+    if prompt.rendering and not prompt.fit and _has_ids_alone(prompt):
+        response.request_id = response.token_ids = response.sampling_params["max_tokens"] = GAP
+        response.parse_context.tools = response.parse_context.history_tool_call_cnt = GAP
+        frame.made = _FrameRoutine(model, front, prompt.rendering.renderer, to_json(response).split(bytes(GAP)))
+    return Response(200, answer)
 
 
 class Routines:
