@@ -1,6 +1,7 @@
-"""Measure growth with the input, a small request's wait beside huge ones, two workers, and `--help`. Linux only."""
+"""Measure growth with the input, a small request's wait beside huge ones, two workers, and the CLI. Linux only."""
 
 import argparse
+import ctypes
 import http.client
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median, quantiles
+from typing import Any
 
 import orjson
 
@@ -24,6 +26,13 @@ from foreword import Frontend
 
 Work = Callable[[], object]
 _CONTEXT = 10_000_000
+_WITH_TRANSFORMERS = """
+import json, sys
+sys.modules["torch"] = None  # as if it were not installed
+from transformers import AutoTokenizer
+messages = json.load(open(sys.argv[2], "rb"))["messages"]
+print(AutoTokenizer.from_pretrained(sys.argv[1]).apply_chat_template(messages, add_generation_prompt=True))
+"""
 
 
 def _document(author: Author, pages: int) -> Json:
@@ -86,6 +95,7 @@ def _cost(folder: Path, corpus: Corpus, case: str, size: int) -> tuple[float, fl
     front, author, costs = Frontend.load(folder, max_model_len=_CONTEXT), Author(corpus, size), []
     for _ in range(6):
         work = GROWING[case](front, author, size)
+        ctypes.CDLL(None).malloc_trim(0)  # or it would take memory that is resident already
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         resident, before = _status_bytes("VmRSS"), time.process_time()
         work()
@@ -95,7 +105,6 @@ def _cost(folder: Path, corpus: Corpus, case: str, size: int) -> tuple[float, fl
 
 def growth(folder: Path, corpus: Corpus) -> None:
     print("| Input | Time (ms) | At ten times | Ratio | Memory (MiB) | At ten times |\n|---|" + "---:|" * 5)
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed memory is given back, and a peak can be seen
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as worker:
         for case in GROWING:
             (short, little), (long, much) = (
@@ -103,7 +112,6 @@ def growth(folder: Path, corpus: Corpus) -> None:
             )
             times = f"{short * 1e3:.1f} | {long * 1e3:.0f} | {long / short:.1f}"
             print(f"| {case} | {times} | {little / 2**20:.1f} | {much / 2**20:.0f} |", flush=True)
-    del os.environ["MALLOC_MMAP_THRESHOLD_"]
 
 
 def _command(folder: Path, workers: int = 1) -> list[str]:
@@ -164,17 +172,34 @@ def workers(folder: Path, corpus: Corpus) -> None:
     print(f"`unseen`: {rates[0]:.0f} a second with one worker, {rates[1]:.0f} with two: {rates[1] / rates[0]:.2f}x")
 
 
-def start(*_: object) -> None:
+def _milliseconds(command: list[Any], runs: int) -> float:
     seconds = []
-    for _run_number in range(21):
+    for _ in range(runs):
         before = time.perf_counter()
-        subprocess.run([Path(sys.executable).with_name("foreword"), "--help"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, capture_output=True)
         seconds.append(time.perf_counter() - before)
-    print(f"`foreword --help`: {median(seconds) * 1e3:.0f} ms")
+    return 1e3 * median(seconds)
+
+
+def commands(folder: Path, corpus: Corpus) -> None:
+    program, author, file = (
+        Path(sys.executable).with_name("foreword"),
+        Author(corpus, 0),
+        folder.parent / "request.json",
+    )
+    print(f"`foreword --help`: {_milliseconds([program, '--help'], 21):.0f} ms")
+    for name, request in (
+        ("a short chat", {"messages": [author.say("user", 250)]}),
+        ("400 KB", _document(author, 100)),
+    ):
+        file.write_bytes(orjson.dumps(request))
+        ours = _milliseconds([program, "render", folder, "--file", file, "--json"], 3)
+        theirs = _milliseconds([sys.executable, "-c", _WITH_TRANSFORMERS, folder, file], 3)
+        print(f"`foreword render` of {name}: {ours:,.0f} ms; a script with transformers: {theirs:,.0f} ms")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, latency, workers, start)}
+    parts = {part.__name__: part for part in (growth, latency, workers, commands)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
     chosen = parser.parse_args().parts

@@ -43,7 +43,6 @@ class Replies:
         is_chat = isinstance(request, ChatFields)
         choice = tool_choice(request) if isinstance(request, ChatFields) else _NO_CHOICE
         calls: Calls = choice.mode
-        has_schema = bool(request.structured_outputs) or (request.response_format or {}).get("type", "text") != "text"
         is_forced = calls in ("required", "named")
         # A grammar may make the model spell its markup with ordinary tokens.
         tokens = _NO_TOKENS if is_forced or not is_chat else self._tokens_in(format)
@@ -71,20 +70,25 @@ class Replies:
         kind = EmptyReply if request.max_tokens == 0 else Reply
         if state is not None:
             return kind(settings, load_state(state, rules))
-        fresh = ReplyState(starts_text=is_chat and not start.prefill)
-        parser = fresh.parser
-        if not is_chat:
-            parser.mode = "text"
-        elif start.prefill:
-            # The prefill sets the state. It is not given out again, except as part of a call that it has begun.
-            prefill = rules.marks.mark(start.prefill.lstrip())
-            Parser(parser, rules, choice.schemas, settings.named_tool, len(prefill) * 6).feed(prefill, [])
-            parser.buffer = parser.buffer if parser.call else parser.buffer.lstrip()
-            parser.prefilled = len("".join(parser.call.written if parser.call else ()) + parser.buffer)
-            parser.calls_started = parser.calls_ended = 0
-            if parser.call:
-                parser.call.index = 0
-        elif start.in_reasoning:
-            parser.mode, parser.follows_markup = "reasoning", True
-            parser.may_skip_reasoning = is_forced or has_schema
-        return kind(settings, fresh)
+        has_schema = bool(request.structured_outputs) or (request.response_format or {}).get("type", "text") != "text"
+        return kind(settings, _first_state(settings, start, is_chat, is_constrained=is_forced or has_schema))
+
+
+def _first_state(settings: ReplySettings, start: ReplyStart, is_chat: bool, *, is_constrained: bool) -> ReplyState:
+    fresh = ReplyState(starts_text=is_chat and not start.prefill)
+    parser = fresh.parser
+    if not is_chat:
+        parser.mode = "text"
+    elif start.prefill:
+        # The prefill sets the state. It is not given out again, except as part of a call that it has begun.
+        prefill = settings.rules.marks.mark(start.prefill.lstrip())
+        Parser(parser, settings.rules, settings.schemas, settings.named_tool, len(prefill) * 6).feed(prefill, [])
+        parser.buffer = parser.buffer if parser.call else parser.buffer.lstrip()
+        parser.prefilled = len("".join(parser.call.written if parser.call else ()) + parser.buffer)
+        parser.calls_started = parser.calls_ended = 0
+        if parser.call:
+            parser.call.index = 0
+    elif start.in_reasoning:
+        parser.mode, parser.follows_markup = "reasoning", True
+        parser.may_skip_reasoning = is_constrained
+    return fresh
