@@ -11,7 +11,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
@@ -158,18 +159,17 @@ def latency(folder: Path, corpus: Corpus) -> None:
 
 
 def workers(folder: Path, corpus: Corpus) -> None:
-    author, rates = Author(corpus, 0), []
-    for count in (1, 2):
-        with serve(_command(folder, count)) as server:
-            time.sleep(3 * (count - 1))  # the first to be ready answers the health check
-            runs = []
-            for _ in range(4):
-                batch = build_batch(author, "unseen", 3)
+    """Two servers that share nothing show what the machine can give, with the client on the same cores."""
+    author, rates = Author(corpus, 0), {}
+    with ExitStack() as stack, ThreadPoolExecutor(2) as clients:
+        one, two, other = (stack.enter_context(serve(_command(folder, count))).port for count in (1, 2, 1))
+        for _ in range(8):
+            for name, ports in {"one worker": [one], "two workers": [two], "two servers": [one, other]}.items():
+                batches = [build_batch(author, "unseen", 2 / len(ports)) for _ in ports]
                 started = time.perf_counter()
-                post_batch(server.port, batch, 16)
-                runs.append(len(batch.bodies) / (time.perf_counter() - started))
-            rates.append(median(runs[1:]))
-    print(f"`unseen`: {rates[0]:.0f} a second with one worker, {rates[1]:.0f} with two: {rates[1] / rates[0]:.2f}x")
+                answers = clients.map(post_batch, ports, batches, [64 // len(ports)] * len(ports))
+                rates.setdefault(name, []).append(sum(map(len, answers)) / (time.perf_counter() - started))
+    print("`unseen` requests a second:", ", ".join(f"{name} {median(runs[1:]):,.0f}" for name, runs in rates.items()))
 
 
 def _milliseconds(command: list[Any], runs: int) -> float:

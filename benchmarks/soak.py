@@ -97,7 +97,8 @@ class Soak:
 
     def _told(self, worker: psutil.Process, kind: str) -> Json:
         file = self._folder / f"{worker.pid}.{kind}"
-        wait_until(file.exists)
+        wait_until(lambda: file.exists() or not worker.is_running(), 120)
+        assert file.exists(), f"a worker died before it told its {kind}"
         return json.loads(file.read_text())
 
     def _drive(self, client: Client, pause: float) -> None:

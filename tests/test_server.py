@@ -2,8 +2,12 @@
 
 import asyncio
 import json
+import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import psutil
@@ -182,6 +186,27 @@ def test_several_models_adapters_workers_and_a_key(folder, tmp_path):
             )
         wait_until(lambda: metric(client, "requests_total", route="/tokenize", model="a", status="200") == 60)
         assert {metric(client, "tokens_total", kind="tokenize") for _ in range(8)} == {sum(counts)}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the workers share one socket")
+def test_connections_that_come_together_are_spread_over_the_workers(folder):
+    with serving(folder, "--workers", 2) as client, ExitStack() as stack:
+        port = client.base_url.port
+
+        def sockets(status):
+            children = psutil.Process(client.process.pid).children()
+            return sorted(
+                sum(it.status == status and it.laddr.port == port for it in child.net_connections())
+                for child in children
+            )
+
+        wait_until(lambda: sum(sockets("LISTEN")) == 2, 60)
+        for _ in range(100):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        wait_until(lambda: sum(sockets("ESTABLISHED")) >= 100)
+        assert sockets("ESTABLISHED")[-2] >= 20
+        second = subprocess.run([*client.process.args], capture_output=True, timeout=60)
+        assert (second.returncode != 0, b"in use" in second.stderr) == (True, True)
 
 
 def in_process(app, root_path=""):

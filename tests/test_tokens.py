@@ -185,3 +185,9 @@ def test_a_turn_encodes_only_what_is_new(folder, monkeypatch):
     for salt in (None, "other"):
         front.chat({"messages": [*messages, assistant("ok"), user("more")], "cache_salt": salt})
     assert lengths[0] < 100 < len(TEXT) * 4000 < lengths[1]
+
+
+def test_very_many_ids_are_written_whole(load):
+    prompt = load(max_model_len=10**6).chat({"messages": [user("é " * 140_000)]})
+    assert len(prompt.token_ids) > 2 << 17
+    assert json.loads(to_json(prompt.ids_for_json())) == oracle_ids(prompt.text)

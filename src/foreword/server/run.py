@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -32,7 +33,7 @@ from foreword.telemetry.spans import exporting_provider
 
 _SETTINGS_VARIABLE = "FOREWORD_WORKER_SETTINGS"
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection by default
-_GIL_SWITCH_SECONDS = 0.001
+_GIL_SWITCH_SECONDS = 0.0001  # the loop takes the GIL anew for each of its callbacks
 _OPEN_FILES = 1 << 16
 _GC_THRESHOLD = 50_000
 _MALLOC_SETTINGS = {-3: 32 << 20, -1: 128 << 20}  # glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
@@ -139,6 +140,25 @@ def worker_app() -> App:
         sys.exit(STARTUP_FAILURE)
 
 
+def _listener(family: int, address: Any) -> socket.socket:
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        listener.setsockopt(socket.SOL_SOCKET, option, 1)
+    listener.bind(address)
+    return listener
+
+
+class _ListenerForEach:
+    """Becomes a socket of its own in each worker, for Linux to spread connections. From a shared one, one takes all."""
+
+    def __init__(self, reserved: socket.socket) -> None:
+        self.close = reserved.close
+        self._place = reserved.family, reserved.getsockname()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _listener, self._place
+
+
 class _Workers(Multiprocess):
     def terminate_all(self) -> None:
         # While the workers drain, a new client should be refused, and not left waiting in this socket's backlog.
@@ -156,7 +176,10 @@ def serve(settings: Settings) -> None:
         os.environ[_SETTINGS_VARIABLE] = msgspec.json.encode(settings).decode()
         # Workers are spawned: fastokens can hang after a fork.
         config = uvicorn.Config(f"{__name__}:{worker_app.__name__}", factory=True, **_uvicorn_options(settings))
-        workers = _Workers(config, [config.bind_socket()])
+        listener: Any = config.bind_socket()
+        if sys.platform == "linux":
+            listener = _ListenerForEach(listener)
+        workers = _Workers(config, [listener])
         workers.run()
     if any(worker.exitcode == STARTUP_FAILURE for worker in workers.processes):
         sys.exit(STARTUP_FAILURE)

@@ -14,12 +14,17 @@ from foreword.tokenizer.tokenizer import TokenIds, Tokenizer
 
 _SEARCHED_IDS = 32  # enough to pass the generation prompt
 _JSON_BYTES_PER_ID = 7
+_IDS_AT_ONCE = 1 << 17  # so that other threads need not wait long for the GIL
 _MARGIN = 64  # characters
 _WORD_END = re.compile("(?<=[a-z])(?= [a-z])")
 
 
 def _json(ids: TokenIds) -> bytes:
-    return orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY)
+    if len(ids) <= _IDS_AT_ONCE:
+        return orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY)
+    parts = [_json(ids[start : start + _IDS_AT_ONCE])[1:-1] for start in range(0, len(ids), _IDS_AT_ONCE)]
+    parts[0], parts[-1] = b"[" + parts[0], parts[-1] + b"]"
+    return b",".join(parts)
 
 
 class Encoded(msgspec.Struct, gc=False, eq=False):
