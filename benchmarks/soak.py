@@ -93,7 +93,8 @@ class Soak:
         return found
 
     def _is_serving(self, worker: psutil.Process) -> bool:
-        return any(self._folder.glob(f"foreword-metrics-*/{worker.pid}-*.json"))
+        is_alive = worker.status() != psutil.STATUS_ZOMBIE
+        return is_alive and any(self._folder.glob(f"foreword-metrics-*/{worker.pid}-*.json"))
 
     def _told(self, worker: psutil.Process, kind: str) -> Json:
         file = self._folder / f"{worker.pid}.{kind}"

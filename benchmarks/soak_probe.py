@@ -82,6 +82,7 @@ def _install() -> None:
 
     BoundedCache.__init__ = register
     signal.signal(signal.SIGUSR1, _take_stock)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])  # a mask is inherited
     threading.Thread(target=_watch_caches, daemon=True).start()
 
 

@@ -15,6 +15,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 
+import httpx
 import psutil
 import pytest
 
@@ -226,7 +227,12 @@ def test_a_worker_is_replaced_after_the_log_pipe_has_closed(folder):
             if "spawn_main" in " ".join(child.cmdline()):
                 child.kill()
                 child.wait(60)
-        assert client.get("/health").status_code == 200
+
+        def is_back():
+            with suppress(httpx.TransportError):  # while no worker listens
+                return client.get("/health").status_code == 200
+
+        wait_until(is_back, 120)
 
 
 @pytest.mark.wide

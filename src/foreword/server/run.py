@@ -160,6 +160,11 @@ class _ListenerForEach:
 
 
 class _Workers(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        for worker in self.processes:
+            worker.child_conn.close()  # or one that dies while being asked is not missed until the check times out
+        super().keep_subprocess_alive()
+
     def terminate_all(self) -> None:
         # While the workers drain, a new client should be refused, and not left waiting in this socket's backlog.
         for listener in self.sockets:
