@@ -48,7 +48,7 @@ def generate_request(
         result.decoder_token_ids = prompt.token_ids.tolist()
     elif prompt.embeds is not None:
         result.prompt_embeds = embeds_as_base64(prompt.embeds)
-    if request.return_token_offsets or request.return_spans or request.return_assistant_tokens_mask:
+    if wants_origins(request):
         _add_origins(result, prompt.encoder or prompt)
     if prompt.constraint:
         outputs, covers_reasoning = prompt.constraint.for_engine(form)
@@ -60,6 +60,10 @@ def generate_request(
         if context_of_reply.tool_choice != "none":
             result.sampling_params["skip_special_tokens"] = False  # calls may be written with them
     return result
+
+
+def wants_origins(request: PromptRequest) -> bool:
+    return bool(request.return_token_offsets or request.return_spans or request.return_assistant_tokens_mask)
 
 
 def _add_origins(result: GenerateRequest, prompt: Prompt) -> None:

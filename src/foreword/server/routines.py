@@ -16,7 +16,7 @@ from foreword.cache import BoundedCache
 from foreword.chat.renderer import Renderer
 from foreword.errors import RequestError
 from foreword.frontend import Frontend
-from foreword.inputs.generate import new_request_id
+from foreword.inputs.generate import new_request_id, wants_origins
 from foreword.inputs.length import check_context
 from foreword.inputs.prompt import Prompt
 from foreword.inputs.sampling import output_limit
@@ -65,9 +65,7 @@ class _FrameRoutine(msgspec.Struct, gc=False):
 
 def _has_ids_alone(prompt: Prompt) -> bool:
     """Whether nothing else in the response, but for its length, depends on the prompt."""
-    request = prompt.request
-    has_origins = request.return_token_offsets or request.return_spans or request.return_assistant_tokens_mask
-    return not (prompt.encoder or prompt.constraint or prompt.media or has_origins)
+    return not (prompt.encoder or prompt.constraint or prompt.media or wants_origins(prompt.request))
 
 
 def _settle(routine: _Routine | _FrameRoutine, request: Any, length: int, exchange: Exchange) -> tuple[str, bytes]:
