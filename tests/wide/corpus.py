@@ -14,8 +14,13 @@ needs_corpus = [pytest.mark.wide, pytest.mark.skipif(not IS_SET, reason="FOREWOR
 
 
 @cache
+def _lines(name):
+    return tuple(filter(None, (CORPUS / name).read_text().split("\n")))
+
+
 def rows(name):
-    return [json.loads(line) for line in (CORPUS / name).read_text().split("\n") if line]
+    """Parsed anew for each caller, so that what one test changes never reaches the next."""
+    return [*map(json.loads, _lines(name))]
 
 
 TEMPLATE_NAMES = [row["file"] for row in rows("templates/INDEX.jsonl")] if IS_SET else []
@@ -26,7 +31,7 @@ def template(name):
     return (CORPUS / "templates" / name).read_text()
 
 
-def conversations():
+def conversations(start=0, stop=None, step=1):
     """Real requests, in the form that clients send."""
     files = [
         "conversations/tau-bench-airline",
@@ -34,7 +39,8 @@ def conversations():
         "conversations/openhands",
         "schemas/bfcl-calls",
     ]
-    return [{"messages": row["messages"], "tools": row.get("tools")} for name in files for row in rows(f"{name}.jsonl")]
+    lines = [line for name in files for line in _lines(f"{name}.jsonl")][start:stop:step]
+    return [{"messages": row["messages"], "tools": row.get("tools")} for row in map(json.loads, lines)]
 
 
 def texts():

@@ -111,7 +111,7 @@ def test_generated_requests(name, tmp_path):
 def test_real_conversations(name, tmp_path):
     source = corpus.template(name)
     front = Frontend.load(write_model(tmp_path, template=source, config={}))
-    for request in corpus.conversations()[corpus.TEMPLATE_NAMES.index(name) % 8 :: 8]:
+    for request in corpus.conversations(start=corpus.TEMPLATE_NAMES.index(name) % 8, step=8):
         decoded = with_decoded_arguments(request)
         expected = reference(source, decoded)
         if expected is None or _PRINTED_PART.search(expected) or not renders_whole(source, decoded):
@@ -188,7 +188,7 @@ def test_precedents_pass_nothing_that_a_full_audit_refuses(name, tmp_path):
 @every_template
 def test_a_growing_conversation_is_answered_as_if_new(name, tmp_path):
     front = load_with_markup(corpus.template(name), tmp_path)[0]
-    app, run = App({"m": front}), corpus.conversations()[corpus.TEMPLATE_NAMES.index(name) % 20]
+    app, run = App({"m": front}), corpus.conversations(stop=20)[corpus.TEMPLATE_NAMES.index(name) % 20]
     messages = [{**it, "reasoning_content": "hm"} if it["role"] == "assistant" else it for it in run["messages"][:16]]
     chat = [it for it in messages if it["role"] in ("user", "assistant") and not it.get("tool_calls")]
     chat = [user("a " * 2500), *(message(it["content"]) for it, message in zip(chat, cycle([assistant, user])))]
