@@ -80,6 +80,7 @@ def test_a_stream_adds_up_to_the_whole_reply(api, engine, model, is_incremental)
         assert (choice.finish_reason, response.model) == ("tool_calls", model)
         assert (usage.prompt_tokens, usage.completion_tokens) == (len(prompt), len(ids))
         assert usage.prompt_tokens_details.cached_tokens == 7
+        assert usage.completion_tokens_details.reasoning_tokens == len(oracle_ids("hm"))
     assert engine.requests[0]["token_ids" if model == "vllm" else "input_ids"] == prompt
     assert engine.connections <= 1
 

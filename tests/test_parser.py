@@ -154,6 +154,8 @@ def test_a_streamed_call_that_breaks_is_reported(speaking):
         ("glm-4.7", "<tool_call>run<arg_key>id</arg_key><arg_value>null</arg_value></tool_call>", (None, [("run", {"id": None})])),
         ("glm-4.7", "<tool_call>run<arg_key>count</arg_key><arg_value>a</arg_value></tool_call>", (None, [("run", {"count": "a"})])),
         ("glm-4.7", "<tool_call>run<arg_key>code</arg_key><arg_value>[1]</arg_value></tool_call>", (None, [("run", {"code": "[1]"})])),
+        ("glm-4.7", f"<tool_call>run<arg_key>count</arg_key><arg_value>{2**256}</arg_value></tool_call>", (None, [("run", {"count": 2**256})])),
+        ("glm-4.7", f"<tool_call>run<arg_key>id</arg_key><arg_value>{2**256}</arg_value></tool_call>", (None, [("run", {"id": str(2**256)})])),
         ("glm-4.7", f"<tool_call>run<arg_key>flags</arg_key><arg_value>{[True] * 40}</arg_value></tool_call>", (None, [("run", {"flags": [True] * 40})])),
     ],
 )  # fmt: skip
@@ -183,6 +185,23 @@ def test_markup_spelled_with_ordinary_tokens_is_text(speaking):
 
 def test_a_reply_that_ends_at_an_opener(speaking):
     assert parsed(speaking("hermes"), "I will.\n<tool_call>", "length") == (None, "I will.", [])
+
+
+@pytest.mark.parametrize("text", ["<think>hm", "Hi\n", '<tool_call>{"name": "run", "arguments": {"a": "b'])
+@pytest.mark.parametrize("stop", ["<|end|>", "</think>"])
+def test_a_stop_token_is_shown_only_on_request(front, text, stop):
+    fields = {"stop_token_ids": ids_of(front, "</think>")}
+    assert parsed(front, text + stop, **fields) == parsed(front, text)
+    shown = parsed(front, text + "<|end|>", include_stop_str_in_output=True, skip_special_tokens=False)
+    assert (shown[0] or shown[1]).endswith("<|end|>")
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm-4.7"])
+def test_a_stop_at_the_end_of_a_call_keeps_the_call(speaking, name):
+    front = speaking(name)
+    for fields in ({"stop": "</tool_call>"}, {"stop_token_ids": ids_of(front, "</tool_call>")}):
+        assert parsed(front, REPLIES[name], **fields) == (None, None, CALLS[:1])
+    assert parsed(front, REPLIES[name], stop="flags")[2] == []
 
 
 @pytest.mark.parametrize("fields", [{"tools": None}, {"tool_choice": "none"}])

@@ -19,6 +19,7 @@ from tests.models import KINDS, oracle, oracle_ids, user, write_model
 from tests.replies import ids_of, one_by_one, read, spelled
 
 HI = {"messages": [user("hi")]}
+DETAILS = "completion_tokens_details"
 EOS = oracle().token_to_id("<|end|>")
 
 
@@ -197,6 +198,30 @@ def test_the_openai_client_gathers_a_stream_into_the_whole_reply(speaking, name)
             "tool_calls",
         )
         assert [(it.function.name, json.loads(it.function.arguments)) for it in choice.message.tool_calls] == CALLS
+
+
+@pytest.mark.parametrize(
+    ("name", "opener", "closer"),
+    [
+        ("hermes", "<think>", "</think>"),
+        ("kimi-k3", "<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        ("gpt-oss", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    ],
+)
+def test_usage_counts_the_tokens_between_the_markers_as_vllm_does(speaking, name, opener, closer):
+    front = speaking(name)
+    thought = ids_of(front, "\n한 < 🦩\n")
+    ids = [*ids_of(front, opener), *thought, *ids_of(front, closer + "ok")]
+    request, expected = {"chat_request": HI | {"include_reasoning": False}}, {"reasoning_tokens": len(thought)}
+    assert front.derender_chat({**request, "generate_response": generated(ids)})["usage"][DETAILS] == expected
+    state = None
+    for chunk in [*(generated([id], None) for id in ids), {"choices": [], "usage": {"completion_tokens": len(ids)}}]:
+        last = {**request, "stream": True, "generate_chunk": chunk, "stream_state": state}
+        answer = json.loads(to_json(front.derender_chat(last)))
+        state = answer["stream_state"]
+    assert answer["chunk"]["usage"][DETAILS] == expected
+    assert DETAILS not in front.derender_chat(last | {"chat_request": HI | {"n": 2}})["chunk"]["usage"]
+    assert DETAILS not in front.derender_completion({"generate_responses": [generated(ids)]})["usage"]
 
 
 @pytest.mark.parametrize(

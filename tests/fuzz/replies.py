@@ -41,11 +41,20 @@ def _generation(rng):
         some_id = rng.randrange(front.tokenizer.vocab_size)
         new = rng.choice([[], ids_of(front, piece), spelled(front, piece), good[start : start + 9], [some_id]])
         ids[at : at + rng.choice([0, 0, 1, 2, 9, 999])] = new
+    ids += rng.choice([(), front.eos_token_ids[:1]])
     return front, front.chat({"messages": [user("hi")], "tools": TOOLS, **rng.choice(_FIELDS)}), ids
 
 
 def _not_json(constant):
     raise AssertionError(f"{constant} is not JSON")
+
+
+def _reasoning_tokens(front, prompt, batches):
+    reply = front.reply(prompt)
+    for batch in batches:
+        reply.feed(batch)
+    reply.finish()
+    return reply.reasoning_token_count
 
 
 def check_parser(rng):
@@ -59,6 +68,9 @@ def check_parser(rng):
     for resume in (False, True):
         events = read(front, prompt, cut(rng, ids), reason, resume, hold=hold)
         assert as_streamed(events) == as_streamed(whole), front.decode(ids)
+    assert _reasoning_tokens(front, prompt, cut(rng, ids)) == _reasoning_tokens(front, prompt, [ids]), front.decode(ids)
+    if "</s>" in repr(collect(whole)) and not prompt.request.min_tokens:
+        assert "</s>" in front.decode(ids[:-1]), front.decode(ids)
     return "calls" if any(type(it) is CallEnd for it in whole) else "text"
 
 

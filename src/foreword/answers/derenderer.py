@@ -50,7 +50,8 @@ class Derenderer:
         open = partial(self._answers.reply, chat, prompt, hold=HOLD)
         if request.stream:
             source = derender.Source(generated, count, open, writer.delta)
-            return derender.stream_chunk("chat.completion.chunk", request.model, source, request.stream_state)
+            state = request.stream_state
+            return derender.stream_chunk("chat.completion.chunk", request.model, source, state, chat.n or 1)
         source = derender.Source(generated, count, open, lambda index, events, _: writer.message(index, events))
         return derender.whole_response("chat.completion", request.model, [source])
 

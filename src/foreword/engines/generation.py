@@ -76,7 +76,7 @@ class Generation:
                     if first:
                         chunk, first = chunk | first, {}
                     if is_continuous:
-                        chunk["usage"] = usage(self._record.prompt_tokens, self._record.tokens)
+                        chunk["usage"] = self._usage_so_far()
                     yield chunk
         if has_usage:
             yield {**head, "usage": self._usage()}
@@ -108,10 +108,11 @@ class Generation:
             {"prompt_text": choice.job.prompt.text} if request.return_prompt_text else {}
         )
 
+    def _usage_so_far(self) -> JsonObject:
+        return usage(self._record.prompt_tokens, self._record.tokens, [choice.reply for choice in self._choices])
+
     def _usage(self) -> JsonObject:
-        record = self._record
-        details = {"cached_tokens": record.cached_tokens}
-        return {**usage(record.prompt_tokens, record.tokens), "prompt_tokens_details": details}
+        return {**self._usage_so_far(), "prompt_tokens_details": {"cached_tokens": self._record.cached_tokens}}
 
     def _progress(self) -> Progress:
         headers = self._record.trace_headers

@@ -1,7 +1,7 @@
 """Builds OpenAI responses and chunks from what an engine generated, as vLLM's derender routes do."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from foreword.errors import RequestError
@@ -30,9 +30,12 @@ def envelope(kind: str, request_id: str, model: str | None, choices: list[JsonOb
     return {"id": request_id, "object": kind, "created": int(time.time()), "model": model, "choices": choices}
 
 
-def usage(prompt_tokens: int, completion_tokens: int) -> JsonObject:
+def usage(prompt_tokens: int, completion_tokens: int, replies: Iterable[Reply]) -> JsonObject:
     total = prompt_tokens + completion_tokens
-    return {"prompt_tokens": prompt_tokens, "total_tokens": total, "completion_tokens": completion_tokens}
+    counts: JsonObject = {"prompt_tokens": prompt_tokens, "total_tokens": total, "completion_tokens": completion_tokens}
+    if reasoning := [count for reply in replies if (count := reply.reasoning_token_count) is not None]:
+        counts["completion_tokens_details"] = {"reasoning_tokens": sum(reasoning)}
+    return counts
 
 
 def check_size(responses: Sequence[Generated], echoed: Sequence[int], param: str) -> None:
@@ -51,24 +54,26 @@ def _read(reply: Reply, choice: GeneratedChoice, finish_reason: str | None) -> l
 
 def whole_response(kind: str, model: str | None, sources: Sequence[Source]) -> JsonObject:
     choices: list[JsonObject] = []
+    replies: list[Reply] = []
     generated = 0
     for source in sources:
         first = len(choices)
         for choice in source.generated.choices:
-            reply = source.open(None)
+            replies.append(reply := source.open(None))
             events = _read(reply, choice, choice.finish_reason or "stop")
             choices.append(source.write(first + choice.index, events, True))
             generated += 0 if isinstance(reply, EmptyReply) else len(choice.token_ids or ())
     head = sources[0].generated
     return {
         **envelope(kind, head.request_id, model, choices),
-        "usage": _usage(head, sum(source.prompt_tokens for source in sources), generated),
+        "usage": _usage(head, sum(source.prompt_tokens for source in sources), generated, replies),
         "kv_transfer_params": head.kv_transfer_params,
         "ec_transfer_params": head.ec_transfer_params,
     }
 
 
-def stream_chunk(kind: str, model: str | None, source: Source, state: StreamState | None) -> JsonObject:
+def stream_chunk(kind: str, model: str | None, source: Source, state: StreamState | None, n: int = 1) -> JsonObject:
+    """`n` is the number of choices that the request asked for."""
     states = dict(state.choices) if state else {}
     generated, choices = source.generated, []
     replies: dict[int, Reply] = {}  # a chunk may name a choice many times, and a state may be large
@@ -85,13 +90,15 @@ def stream_chunk(kind: str, model: str | None, source: Source, state: StreamStat
         counts = (generated.usage.get("prompt_tokens") or 0, generated.usage.get("completion_tokens") or 0)
         if not all(type(count) is int for count in counts):
             raise RequestError("its counts must be integers.", "generate_chunk.usage")
-        chunk["usage"] = _usage(generated, source.prompt_tokens or counts[0], counts[1])
+        # A client that keeps a state for each choice sends only one, which cannot give the reasoning of all.
+        every = (replies.get(index) or source.open(it) for index, it in states.items()) if len(states) >= n else ()
+        chunk["usage"] = _usage(generated, source.prompt_tokens or counts[0], counts[1], every)
     return {"chunk": chunk, "stream_state": StreamState(states)}
 
 
-def _usage(generated: Generated, prompt_tokens: int, completion_tokens: int) -> JsonObject:
+def _usage(generated: Generated, prompt_tokens: int, completion_tokens: int, replies: Iterable[Reply]) -> JsonObject:
     details = (generated.usage or {}).get("prompt_tokens_details")
-    return usage(prompt_tokens, completion_tokens) | ({"prompt_tokens_details": details} if details else {})
+    return usage(prompt_tokens, completion_tokens, replies) | ({"prompt_tokens_details": details} if details else {})
 
 
 def prompt_logprobs(generated: Generated, ids: Sequence[int]) -> list[TokenLogprob | None]:

@@ -4,6 +4,7 @@ Newlines next to markup are layout, and are dropped. All other white space is ke
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -36,6 +37,10 @@ class ParserState(Struct, omit_defaults=True):
     calls_started: int = 0
     calls_ended: int = 0
     call: CallState | None = None
+    reasoning_tokens: int = 0
+    """Those that lie wholly between the reasoning's markup."""
+    token_ends: tuple[int, ...] = ()
+    """Of the tokens in `buffer` that may yet prove to be reasoning."""
 
 
 class Parser:
@@ -47,14 +52,14 @@ class Parser:
         self._schemas = schemas
         self._named = named
         self._hold = hold
-        self.stop_mark = ""
-        """The mark of the stop token, once that has come. A newline before it is the reply's own."""
+        self._ends: list[int] = []
         self._call = self._call_reader(state.call) if state.call else None
 
     def _call_reader(self, call: CallState) -> CallReader:
         return CallReader(call, self._rules.syntaxes[call.syntax], self._schemas, self._rules.marks, self._hold)
 
-    def feed(self, text: str, events: list[Event], ending: Ending | None = None) -> None:
+    def feed(self, text: str, events: list[Event], ending: Ending | None = None, ends: Sequence[int] = ()) -> None:
+        """`ends` says where each token ends in `text`."""
         state = self.state
         if state.buffer:
             text = state.buffer + text
@@ -66,7 +71,9 @@ class Parser:
             if state.mode == "text" and not self._rules.next_in_text.search(text):
                 return events.append(Text(self._spell(text)))
             if state.mode == "reasoning" and not self._rules.next_in_reasoning.search(text):
+                state.reasoning_tokens += len(ends)
                 return events.append(Reasoning(self._spell(text)))
+        self._ends = [*state.token_ends, *(len(state.buffer) + end for end in ends)] if state.buffer else [*ends]
         position = 0
         while True:
             mode, before = state.mode, position
@@ -75,7 +82,13 @@ class Parser:
             if position == before and mode == state.mode:
                 break
         state.buffer = text[position:]
+        state.token_ends = tuple(end - position for end in self._ends) if state.mode == "reasoning" else ()
         return None
+
+    def _count_reasoning(self, end: int) -> None:
+        count = bisect_right(self._ends, end)
+        self.state.reasoning_tokens += count
+        del self._ends[:count]
 
     def _try(self, rules: Sequence[Rule], text: str, start: int, ending: Ending | None) -> Any:
         """The first rule that matches, with its match; `_WAIT` if an earlier one still might; else None."""
@@ -136,6 +149,8 @@ class Parser:
         if state.follows_markup:
             while (is_reasoning or not state.has_content) and text.startswith(("\n", "\r"), position):
                 position += 1
+            if is_reasoning:
+                self._count_reasoning(position)
             if position == len(text):
                 return position
             state.follows_markup = False
@@ -154,8 +169,10 @@ class Parser:
             end += 1
         else:
             end = len(text)
+        if is_reasoning:
+            self._count_reasoning(end)
         layout = None
-        if not ending or end < len(text) - len(self.stop_mark):
+        if not ending or end < len(text):
             layout = _LAYOUT_AT_END.search(text, max(position, end - MAX_SPACE), end)
         if piece := self._new_text(text[position : layout.start() if layout else end]):
             events.append(Reasoning(piece) if is_reasoning else Text(piece))
@@ -183,6 +200,8 @@ class Parser:
         state.follows_markup, state.follows_call = True, None
         if rule.action not in ("call", "object"):
             state.mode, state.prefilled = "reasoning" if rule.action == "think" else "start", 0
+            if rule.action == "think":
+                del self._ends[: bisect_left(self._ends, match.end()) + 1]
             return match.end()
         syntax, end = self._rules.syntaxes[rule.syntax], match.end()
         if rule.action == "object":

@@ -64,6 +64,7 @@ class Replies:
             request.min_tokens or 0,
             bool(request.include_stop_str_in_output),
             skips_special and not is_forced,
+            bool(request.include_stop_str_in_output) and request.skip_special_tokens is False,
             bool(request.return_token_ids),
             format.thinking is not None and getattr(request, "include_reasoning", None) is False,
         )

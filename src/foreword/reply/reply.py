@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from foreword.errors import RequestError
@@ -29,6 +30,7 @@ class ReplySettings:
     min_tokens: int
     keeps_stop: bool
     skips_special: bool
+    shows_special_stop: bool
     gives_ids: bool
     hides_tokens: bool
     """Ids and logprobs would spell out reasoning that is not to be shown."""
@@ -56,6 +58,11 @@ class Reply:
     def token_count(self) -> int:
         return self._state.count
 
+    @property
+    def reasoning_token_count(self) -> int | None:
+        """The tokens so far between the reasoning's markup. None if the model has no such markup."""
+        return self._state.parser.reasoning_tokens if self._settings.rules.in_reasoning else None
+
     def feed(self, token_ids: Iterable[int], logprobs: Sequence[TokenLogprob] | None = None) -> list[Event]:
         ids: list[int] = token_ids if type(token_ids) is list else list(map(int, token_ids))
         state, events = self._state, []  # type: ReplyState, list[Event]
@@ -68,9 +75,9 @@ class Reply:
             text = self._ordinary.get(ids[0])
             if text and ids[0] not in self._stop_ids and (not self._stops or self._stops.starts.isdisjoint(text)):
                 state.count += 1
-                state.offset += len(text)
+                state.offset += (length := len(text))
                 self.token_ids += ids
-                self._parser.feed(text, events)
+                self._parser.feed(text, events, None, (length,))
                 return events
         ready: list[Waiting] = []
         finish = None
@@ -93,11 +100,12 @@ class Reply:
         state.count += 1
         may_stop = state.count > settings.min_tokens
         if token_id in self._stop_ids and may_stop:
-            is_shown = settings.keeps_stop and not (settings.skips_special and token_id in settings.pieces.special)
+            is_shown = settings.shows_special_stop if token_id in settings.pieces.special else settings.keeps_stop
+            is_requested = token_id in settings.requested_stop_ids
             text = data.decode(errors="replace") if is_shown else ""
-            ready += [*self._flush(), Waiting(token_id, text, mark, logprob)]
-            self._parser.stop_mark = mark
-            return Finish("stop", token_id if token_id in settings.requested_stop_ids else None)
+            # The parser would spell out a mark that it has no use for, as in reasoning. The ending stands in for it.
+            ready += [*self._flush(), Waiting(token_id, text, mark if is_shown and is_requested else "", logprob)]
+            return Finish("stop", token_id if is_requested else None)
         if settings.skips_special and not mark and token_id in settings.pieces.special:
             data = b""
         elif state.starts_text:
@@ -153,9 +161,11 @@ class Reply:
 
     def _release(self, ready: list[Waiting], events: list[Event], finish: Finish | None) -> None:
         state = self._state
-        text = "".join([token.mark or token.text for token in ready])
-        has_ended = finish is not None and finish.reason == "stop" and not isinstance(finish.stop_reason, str)
-        self._parser.feed(text, events, "stop" if has_ended else "cut" if finish else None)
+        texts = [token.mark or token.text for token in ready]
+        ends = [*accumulate(map(len, texts))] if self._settings.rules.in_reasoning else ()
+        self._parser.feed("".join(texts), events, None, ends)
+        if finish:
+            state.finish = self._end(finish, events)
         ids, offsets = [token.id for token in ready], []
         for token in ready:
             offsets.append(state.offset)
@@ -164,17 +174,22 @@ class Reply:
         logprobs = [token.logprob for token in ready if token.logprob is not None]
         if (logprobs or (ids and self._settings.gives_ids)) and not self._settings.hides_tokens:
             events.append(Tokens(ids, logprobs if len(logprobs) == len(ids) else None, offsets))
-        if finish:
-            calls = state.parser
-            # As OpenAI and vLLM have it, a call of the one tool that was named ends in "stop".
-            if (
-                finish.reason == "stop"
-                and 0 < calls.calls_ended == calls.calls_started
-                and not self._settings.named_tool
-            ):
-                finish = Finish("tool_calls", finish.stop_reason)
-            state.finish = finish
-            events.append(finish)
+        if state.finish:
+            events.append(state.finish)
+
+    def _end(self, finish: Finish, events: list[Event]) -> Finish:
+        settings, parsed, stop = self._settings, self._state.parser, finish.stop_reason
+        marks = settings.rules.marks
+        spelled = marks.spell(marks.of_id.get(stop, "")) if isinstance(stop, int) else stop or ""
+        # A stop string cuts a reply short, unless it is a call's closing tag. That the call then needs.
+        ends_call = settings.rules.ends_call(spelled)
+        is_needed = ends_call and not settings.keeps_stop and (parsed.call or parsed.buffer.strip())
+        is_whole = finish.reason == "stop" and (ends_call or not isinstance(stop, str))
+        self._parser.feed(marks.mark(spelled) if is_needed else "", events, "stop" if is_whole else "cut")
+        # As OpenAI and vLLM have it, a call of the one tool that was named ends in "stop".
+        if finish.reason == "stop" and 0 < parsed.calls_ended == parsed.calls_started and not settings.named_tool:
+            return Finish("tool_calls", stop)
+        return finish
 
     def state(self) -> str:
         """All that `Frontend.reply` needs to go on in another process. Its size does not grow with the reply."""

@@ -103,6 +103,9 @@ class Rules:
         self.next_in_text = finder(it.pattern for it in self.in_text)
         self.next_in_reasoning = finder(it.pattern for it in self.in_reasoning)
 
+    def ends_call(self, text: str) -> bool:
+        return bool(first_marker(text)) and any(text.strip() in syntax.source.tail for syntax in self.syntaxes)
+
 
 @lru_cache(maxsize=128)
 def rules_for(

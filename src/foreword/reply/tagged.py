@@ -11,7 +11,8 @@ from foreword.formats.schemas import child_schema, json_types
 from foreword.reply.patterns import SPACE, Marks, compiled, finder
 from foreword.reply.values import Malformed, ValueReader, ValueState, as_json, escaped
 
-_LONGEST_SCALAR = 64  # anything longer is a string, an object or an array, and can start to stream
+_LONGEST_SCALAR = 64  # anything longer but a number is a string, an object or an array, and can start to stream
+_DIGITS = re.compile(r"\s*-?[0-9.]+")
 _TYPE_BY_START = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 
 
@@ -30,6 +31,16 @@ def typed(text: str, types: Sequence[str], marks: Marks) -> str:
     if value and kind != "string" and ("string" not in types or kind in types):
         return value
     return f'"{escaped(marks.spell(text))}"'
+
+
+def _phase_of_long(start: str, types: Sequence[str]) -> Literal["held", "string", "json"]:
+    """A long value streams, if its start and the schema leave it only one type."""
+    if _DIGITS.fullmatch(start):
+        return "held"
+    kind = _TYPE_BY_START.get(start.lstrip()[:1])
+    if kind not in ("object", "array") or kind not in (types or [kind]):
+        return "string"
+    return "json" if types and "string" not in types else "held"
 
 
 class TagPatterns:
@@ -124,14 +135,9 @@ class TaggedReader:
         if state.phase == "held" and not state.held:
             if stop - start <= _LONGEST_SCALAR and not is_whole:
                 return start
-            kind = _TYPE_BY_START.get(text[start : start + _LONGEST_SCALAR].lstrip()[:1])
-            if stop - start > _LONGEST_SCALAR and (
-                kind not in ("object", "array") or kind not in (state.types or [kind])
-            ):
-                state.phase = "string"
-                out.append('"')
-            elif stop - start > _LONGEST_SCALAR and state.types and "string" not in state.types:
-                state.phase = "json"
+            if stop - start > _LONGEST_SCALAR:
+                state.phase = _phase_of_long(text[start : start + _LONGEST_SCALAR], state.types)
+                out.append('"' if state.phase == "string" else "")
         if state.phase == "held":
             state.held.append(text[start:stop])
         elif state.phase == "string":
