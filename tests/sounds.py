@@ -19,6 +19,15 @@ def wav_bytes(samples, rate=16000, channels=1):
     return file.getvalue()
 
 
+def sound_bytes(samples, rate, format, codec):
+    file, frame = io.BytesIO(), av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame.sample_rate = rate
+    with av.open(file, "w", format=format) as container:
+        stream = container.add_stream(codec, rate=rate, layout="mono")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return file.getvalue()
+
+
 def moving_frames(count, width, height):
     y, x = np.mgrid[:height, :width]
     waves = [np.stack([x / 9 + n, y / 7 - n, (x + y) / 23 + n / 3], -1) for n in range(count)]

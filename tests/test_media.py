@@ -30,7 +30,7 @@ from tests.models import (
     text_parts,
     user,
 )
-from tests.sounds import moving_frames, tone, video_bytes, wav_bytes
+from tests.sounds import moving_frames, sound_bytes, tone, video_bytes, wav_bytes
 
 PAD = 6
 WHITE = (255, 255, 255)
@@ -44,14 +44,6 @@ def refusal(front, *parts, **fields):
     with pytest.raises(RequestError) as caught:
         chat(front, *parts, **fields)
     return caught.value
-
-
-def float_wav(samples):
-    file, frame = io.BytesIO(), av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-    frame.sample_rate = 16000
-    with av.open(file, "w", format="wav") as container:
-        container.mux(container.add_stream("pcm_f32le", rate=16000, layout="mono").encode(frame))
-    return file.getvalue()
 
 
 def shown(data):
@@ -304,7 +296,13 @@ class TestRefusals:
 
     @pytest.mark.parametrize(
         "audio",
-        [float_wav(tone() * np.nan), tone() * 1e38, tone() * 1j, np.arange(99), (tone(), np.inf)],
+        [
+            sound_bytes(tone() * np.nan, 16000, "wav", "pcm_f32le"),
+            tone() * 1e38,
+            tone() * 1j,
+            np.arange(99),
+            (tone(), np.inf),
+        ],
         ids=["nan", "huge", "complex", "int64", "rate"],
     )
     def test_what_is_no_sound(self, audio):

@@ -15,6 +15,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", *(["AVIF"] if "avif" in
 _COMMON_TYPES = {"JPEG": "image/jpeg", "PNG": "image/png"}
 _MAX_ASPECT_RATIO = 200  # processors scale the short side up, and the long one with it
 _ORIENTATION = 0x0112
+_LAST_CHUNKS = 1 << 17  # bytes
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,12 +26,15 @@ _TRANSPOSES = {
     8: Image.Transpose.ROTATE_90,
 }
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is checked below
+warnings.filterwarnings("ignore", module=r"PIL\.\w+ImagePlugin")  # Python would keep each word on a damaged file
 
 
 def check_frame(width: int, height: int, max_pixels: int, param: str) -> None:
     if width * height > max_pixels:
         raise RequestError(f"it has {width}x{height} pixels, more than {max_pixels:,}. Scale it down.", param)
-    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height) or not width:
+    if not width * height:
+        raise RequestError("it has no pixels. Send a whole file.", param)
+    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
         raise RequestError(f"one side is over {_MAX_ASPECT_RATIO} times the other. Crop it.", param)
 
 
@@ -40,11 +44,10 @@ class Picture:
         with self._reading():
             source = as_array(source)
             image = _from_array(source) if isinstance(source, np.ndarray) else _opened(source)
-            # A PNG's own method would decode the pixels, and a TIFF turns itself.
-            self._orientation = None if image.format == "TIFF" else Image.Image.getexif(image).get(_ORIENTATION)
+            check_frame(*image.size, max_pixels, param)
+            self._orientation = _orientation(image, source)
             self.size = image.size[::-1] if self._orientation in (5, 6, 7, 8) else image.size
             """Width and height, as shown."""
-            check_frame(*self.size, max_pixels, param)
             # Pixels are read after they are hashed, when the caller may have put others in the same buffer.
             is_plain = image.mode in ("RGB", "L") and not image.has_transparency_data and self._orientation in (None, 1)
             self._plain_type = _COMMON_TYPES.get(image.format or "") if is_plain else None
@@ -97,6 +100,14 @@ def _opened(source: Any) -> Image.Image:
     return source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source), formats=_FORMATS)
 
 
+def _orientation(image: Image.Image, source: Any) -> Any:
+    if image.format == "TIFF":  # it turns itself
+        return None
+    # A PNG's own method decodes the pixels, which is needed only if its EXIF comes after them.
+    is_late = isinstance(source, bytes) and "exif" not in image.info and b"eXIf" in source[-_LAST_CHUNKS:]
+    return (image.getexif() if is_late else Image.Image.getexif(image)).get(_ORIENTATION)
+
+
 def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
     if not np.isfinite(array).all():
         raise ValueError("not finite")
@@ -111,6 +122,8 @@ def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
 
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow would clip 16-bit grey to white."""
+    if image.mode in ("I", "F"):  # these do not say what their full scale is
+        image = _from_array(np.asarray(image))
     if not image.mode.startswith("I"):
         return image
     values = np.asarray(image)

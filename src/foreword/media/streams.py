@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, groupby
 from numbers import Real
 from typing import Any
 
@@ -20,6 +21,7 @@ from foreword.media.item import MediaLimits
 # FFmpeg also knows playlists, which would have it open other files and URLs.
 _CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,wav,mp3,flac,ogg,aac,aiff"
 _DEFAULT_FPS = 24.0  # what transformers assumes of bare frames
+_RATES = range(1000, 768_001)  # a resampler takes seconds to set up for a far higher one
 _MAX_SAMPLE = 2.0**31  # a spectrogram of much more would overflow
 
 
@@ -27,13 +29,14 @@ _MAX_SAMPLE = 2.0**31  # a spectrogram of much more would overflow
 def _opened(data: bytes, kind: str, limits: MediaLimits, param: str) -> Iterator[tuple[Any, Any]]:
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_pixels": str(limits.max_pixels)}
     try:
-        with av.open(io.BytesIO(data), "r", options=options) as container:
+        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
             _check_duration((container.duration or 0) / av.time_base, limits, param)
             stream = getattr(container.streams, kind)[0]
             stream.codec_context.options = {"max_pixels": str(limits.max_pixels)}  # frames can outgrow the header
             yield container, stream
     except (av.FFmpegError, IndexError, StopIteration, ValueError, AttributeError):
-        raise RequestError(f"it is not whole {kind} in a known format, or its frames are too large.", param) from None
+        otherwise = ", or its frames are too large" if kind == "video" else ""
+        raise RequestError(f"it is not whole {kind} in a known format{otherwise}.", param) from None
 
 
 def _check_duration(seconds: float, limits: MediaLimits, param: str) -> None:
@@ -61,12 +64,12 @@ def read_audio(source: Any, rate: int, limits: MediaLimits, timer: Timer, param:
     """Mono samples at `rate`, from a file, from (samples, their rate), or from samples already at that rate."""
     if isinstance(source, bytes):
         with _opened(source, "audio", limits, param) as (container, stream):
-            return _resampled(timer.over(container.decode(stream), param), rate, limits, param)
+            return _resampled(_decoded(timer.over(container.demux(stream), param)), rate, limits, param)
     samples, own_rate = source if isinstance(source, tuple) and len(source) == 2 else (source, rate)
     try:
         samples, own_rate = _as_floats(np.asarray(as_array(samples))), int(own_rate)
         samples = samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 else samples
-        is_sound = samples.ndim == 1 and len(samples) and 1000 <= own_rate <= 768_000 and _is_audible(samples)
+        is_sound = samples.ndim == 1 and len(samples) and own_rate in _RATES and _is_audible(samples)
     except (TypeError, ValueError, OverflowError):
         is_sound = False
     if not is_sound:
@@ -75,6 +78,16 @@ def read_audio(source: Any, rate: int, limits: MediaLimits, timer: Timer, param:
     if own_rate == rate:
         return np.asarray(samples, np.float32)
     return _resampled([_frame(samples, own_rate)], rate, limits, param)
+
+
+def _decoded(packets: Iterable[Any]) -> Iterator[av.AudioFrame]:
+    for packet in packets:
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # An MP3 file has no container, so tags at its end, or between joined files, come as packets too.
+            if packet.stream.container.format.name != "mp3":
+                raise
 
 
 def wav_file(samples: NDArray[np.float32], rate: int) -> tuple[str, bytes]:
@@ -105,10 +118,13 @@ def _is_audible(samples: NDArray[Any]) -> bool:
 
 
 def _resampled(frames: Iterable[Any], rate: int, limits: MediaLimits, param: str) -> NDArray[np.float32]:
-    resampler = av.AudioResampler("fltp", rate=rate)  # FFmpeg's own mix to mono would change the loudness
     pieces, count = [], 0
-    for frame in (frame for source in (frames, [None]) for frame in source):
-        for resampled in resampler.resample(frame):
+    # A resampler keeps the form of its first frame, and joined files may differ in theirs.
+    for (own_rate, *_), alike in groupby(frames, lambda it: (it.sample_rate, it.format.name, it.layout.name)):
+        if own_rate not in _RATES:
+            raise RequestError(f"its sample rate must be from {_RATES[0]:,} to {_RATES[-1]:,}. Resample it.", param)
+        resampler = av.AudioResampler("fltp", rate=rate)  # FFmpeg's own mix to mono would change the loudness
+        for resampled in chain.from_iterable(map(resampler.resample, chain(alike, [None]))):
             pieces.append(resampled.to_ndarray().mean(0))
             count += len(pieces[-1])
             _check_duration(count / rate, limits, param)  # a header can lie
