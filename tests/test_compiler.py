@@ -1,5 +1,8 @@
 """The compiler against transformers' own Jinja environment."""
 
+import itertools
+from types import SimpleNamespace
+
 import jinja2
 import pytest
 from hypothesis import given
@@ -7,7 +10,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from foreword import LoadError, TemplateError
-from foreword.template import Template, TemplateSource, spans_of, trace
+from foreword.template import Template, TemplateSource, budget, spans_of, trace
 
 VARIABLES = {
     "text": " Hello, <b>wörld</b>\n\tit's me ",
@@ -35,6 +38,7 @@ def ours(source, variables, traced=False, is_watched=False):
 
 
 RENDERS = [
+    "{{ none[1:] }}{{ 'abc'[1.5:] | length }}{{ 1[:2] is defined }}{{ 'abc'[1:] }}",
     "{{ table.z }}|{{ table['a'] }}|{{ table.nope }}|{{ table['get'] }}|{{ table._hidden }}|{{ table.deep }}",
     "{{ people[1]['items'] }}{{ people[1].items() | list }}{{ people[9] }}{{ people.0.name }}{{ text[1:4] }}{{ text[-2] }}",
     "{{ '<' + (text | safe) + '>' }}|{{ '<' ~ (text | safe) }}|{{ (text | tojson | safe) + text }}|{{ text | e }}",
@@ -76,6 +80,8 @@ RENDERS = [
     "{% if false %}{{ 1 | no_such_filter }}{% include 'x' %}{% endif %}{{ strftime_now('%Y') | length }}",
 ]
 FAILS = [
+    "{{ 'abc'[1.5:] ~ text }}",
+    "{{ table.a[1:] }}",
     "{{ nothing.a }}",
     "{{ 'a' + nothing }}",
     "{{ 'a' + 1 + 'b' }}",
@@ -207,12 +213,30 @@ def test_tojson_equals_transformers(value, options):
         "{{ ([[0]] * 99999) | sum(start=[]) }}",
         "{{ ('a' * 999999) | trim('b' * 999999 ~ 'a') }}",
         "{{ numbers | batch(10 ** 12, 0) | list }}",
+        "{{ ('a' * 999999).strip('b' * 999999 ~ 'a') }}",
+        "{{ ('a' * 999999) | wordwrap(1, wrapstring='') }}",
+        "{{ ('<>' * 999999) | striptags }}",
     ],
 )
 def test_budget_stops_a_runaway_template(source):
     with pytest.raises(TemplateError) as caught:
         Template(TemplateSource(source)).render(VARIABLES)
     assert caught.value.code == "template_budget"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"{{% set a = {step} %}}" * 200 for step in ("text.count('a')", "'a' in text", "text[1:]", "text is lower")),
+        "{{ (text * 9) | select('in', text) | list }}",
+    ],
+    ids=lambda source: source[:30],
+)
+def test_a_template_without_a_loop_reads_the_clock(source, monkeypatch):
+    seconds = itertools.count().__next__
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=seconds, thread_time=seconds))
+    with pytest.raises(TemplateError, match="budget of work"):
+        Template(TemplateSource(source)).render({"text": "a" * 99})
 
 
 @pytest.mark.parametrize("joined", ["['<T>', text, '<T><T>'] | join", "[text, text, '<T>'] | join('<T>')"])

@@ -170,7 +170,9 @@ class Compiler(ExpressionCompiler):
             return self._filtered(node.filter, text)
 
     def _filtered(self, node: nodes.Node | None, text: str) -> str:
-        return self.filter(node, self._filtered(node.node, text)) if isinstance(node, nodes.Filter) else text
+        if not isinstance(node, nodes.Filter):
+            return text
+        return self._clocked(node, self.filter(node, self._filtered(node.node, text)))
 
     def _macro(self, node: nodes.Macro | nodes.CallBlock, name: str | None) -> str:
         parameters = [parameter.name for parameter in node.args]

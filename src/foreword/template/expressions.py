@@ -13,6 +13,8 @@ from typing import Any
 from jinja2 import Undefined, nodes
 from jinja2.idtracking import Symbols
 
+from foreword.template.costs import UNCLOCKED_STEPS, has_small_arguments, is_costly
+from foreword.template.growth import SEARCHES
 from foreword.template.sandbox import Sandbox
 from foreword.template.source import TemplateSource
 from foreword.template.tally import tallied
@@ -84,6 +86,22 @@ def _makes_namespace(node: nodes.Call) -> bool:
     return is_plain and isinstance(node.node, nodes.Name) and node.node.name == "namespace"
 
 
+def _is_inline(method: str, node: nodes.Call) -> bool:
+    """A search for a long text can take quadratic time, which the sandbox checks."""
+    return method in _TEXT_METHODS | _DICT_METHODS and (method not in SEARCHES or has_small_arguments(node))
+
+
+def _folded_slices(source: TemplateSource) -> set[int]:
+    """The ids of the slices that Jinja works out as it compiles. A wrong one is then undefined, and not an error."""
+    return {
+        id(child)
+        for node in source.nodes
+        for child in node.iter_child_nodes()
+        if isinstance(child, nodes.Getitem) and isinstance(child.arg, nodes.Slice) and not child.find(nodes.Name)
+        if isinstance(node, nodes.Output | nodes.Filter | nodes.Test)
+    }
+
+
 class ExpressionCompiler:
     def __init__(self, source: TemplateSource, sandbox: Sandbox, weigh: Callable[[str], int], is_watched: bool) -> None:
         self.is_watched = is_watched
@@ -95,6 +113,8 @@ class ExpressionCompiler:
         self.prefetched: dict[tuple[str, str], tuple[str, str]] = {}
         """For a variable and a key: the flag that says it is a dict, and the variable that then holds the item."""
         self._numbers = count()
+        self._costly_steps = count(1)
+        self._folded = _folded_slices(source)
         self.namespaces = {node.name for node in source.nodes if isinstance(node, nodes.NSRef)}
         self.macros = self._directly_callable(source)
         self.item_getters: dict[int, str] = {}
@@ -119,7 +139,13 @@ class ExpressionCompiler:
         self.constants[name] = value
         return name
 
+    def _clocked(self, node: nodes.Node, code: str) -> str:
+        return f"clocked({code})" if is_costly(node) and next(self._costly_steps) > UNCLOCKED_STEPS else code
+
     def expression(self, node: nodes.Node) -> str:
+        return self._clocked(node, self._expression(node))
+
+    def _expression(self, node: nodes.Node) -> str:
         match node:
             case nodes.Name():
                 return self.scope.ref(node.name)
@@ -228,8 +254,10 @@ class ExpressionCompiler:
     def _item(self, node: nodes.Getitem) -> str:
         value = self.expression(node.node)
         if isinstance(node.arg, nodes.Slice):
-            ends = (node.arg.start, node.arg.stop, node.arg.step)
-            return self._seen(f"{value}[{':'.join(self.expression(end) if end else '' for end in ends)}]")
+            ends = [self.expression(end) if end else "None" for end in (node.arg.start, node.arg.stop, node.arg.step)]
+            if id(node) in self._folded:
+                return f"get_item({value}, slice({', '.join(ends)}))"
+            return self._seen(f"{value}[{':'.join(ends)}]")
         return f"{self.item_getters.get(id(node), 'get_item')}({value}, {self.expression(node.arg)})"
 
     def _arguments(self, node: nodes.Call | nodes.Filter | nodes.Test, caller: str | None = None) -> str:
@@ -245,7 +273,7 @@ class ExpressionCompiler:
 
     def call(self, node: nodes.Call, caller: str | None = None) -> str:
         target = node.node
-        if isinstance(target, nodes.Getattr) and target.attr in _TEXT_METHODS | _DICT_METHODS:
+        if isinstance(target, nodes.Getattr) and _is_inline(target.attr, node):
             name = target.attr
             kind = "str" if name in _TEXT_METHODS else "dict"
             owner = self.expression(target.node)

@@ -80,6 +80,9 @@ SEARCHES = frozenset(["strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", 
 """The methods that may compare each character of a text with each of another."""
 FILTER_WORK: dict[str, Callable[..., int]] = {
     "sum": _summed,
+    # These two copy the rest of a text at each step.
+    "wordwrap": lambda value, *_, **__: sum(len(word) ** 2 for word in str(value).split()),
+    "striptags": lambda value: _length(value) * str(value).count("<") // 16,
     "urlize": lambda value, *_, **__: sum(len(word) ** 3 for word in str(value).split()),  # its patterns backtrack
 }
 

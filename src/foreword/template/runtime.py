@@ -10,7 +10,7 @@ from jinja2.runtime import LoopContext, Macro
 from jinja2.utils import missing
 
 from foreword.template import growth
-from foreword.template.budget import SMALL, check_bits, hold, metered, reserve, spend
+from foreword.template.budget import CURRENT, SMALL, check_bits, hold, metered, reserve, spend
 from foreword.template.resuming import Resumed
 from foreword.template.sandbox import Namespace, Sandbox, check_attribute_name
 from foreword.template.tally import Tallied, tallied, tally_of
@@ -32,6 +32,7 @@ class Runtime:
             len,
             id,
             isinstance,
+            slice,
             enumerate,
             Undefined,
             LoopContext,
@@ -60,7 +61,11 @@ class Runtime:
         return tallied("".join(pieces), tally) if tally else "".join(pieces)
 
     def text(self, value: Any) -> str:
-        return value if type(value) is Tallied else str(value)
+        if type(value) is Tallied:
+            return value
+        if len(text := str(value)) > SMALL:
+            reserve(len(text))
+        return text
 
     def concatenate(self, *values: Any) -> str:
         pieces = [value if type(value) is str else self.text(value) for value in values]
@@ -80,7 +85,7 @@ class Runtime:
             if isinstance(total, (list, tuple)) and isinstance(term, (list, tuple)):
                 hold(min(total, term, key=len))  # the longer one was paid for as it grew
             total = total + term
-            if isinstance(total, (str, bytes)):
+            if isinstance(total, (str, bytes, list, tuple)):
                 reserve(len(total))
         return total
 
@@ -129,6 +134,10 @@ class Runtime:
 
     def seen(self, value: Any) -> Any:
         """Shows `watch.py` a result that took no call."""
+        return value
+
+    def clocked(self, value: Any) -> Any:
+        CURRENT.get().read_clock()
         return value
 
     def fail(self, message: str, /, *_: Any, **__: Any) -> NoReturn:

@@ -12,13 +12,14 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from foreword.template import growth
-from foreword.template.budget import CURRENT, check_bits, check_work, hold, reserve, spend
+from foreword.template.budget import CURRENT, SMALL, check_bits, check_work, hold, metered, reserve, spend
 from foreword.template.formatting import format_text
 from foreword.template.tally import Tallied, tallied, tally_of
 from foreword.template.tojson import tojson
 
 # These build nothing new, or keep to the budget by themselves.
 _UNMETERED_FILTERS = frozenset(["tojson", "trim", "default", "d", "length", "count", "first", "last", "items"])
+_LOOPING_FILTERS = frozenset(["select", "reject", "selectattr", "rejectattr", "map", "unique", "min", "max"])
 _TEXTS = frozenset([str, Tallied])
 
 
@@ -113,6 +114,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         bound, work = growth.FILTERS.get(name), growth.FILTER_WORK.get(name)
 
         def budgeted(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if type(value) in (str, list) and len(value) > SMALL:
+                reserve(len(value))  # a large one may be slow, whatever the size of the result
             if work:
                 value = list(value) if name == "sum" else value
                 check_work(work(value, *args, **kwargs))
@@ -131,6 +134,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
             is_plain = type(value) in _TEXTS and len(args) == 2 and type(args[0]) is str and not kwargs
             return value if is_plain and args[0] not in value else budgeted(value, *args, **kwargs)
 
+        def looping(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return budgeted(metered(value) if value else value, *args, **kwargs)
+
+        if name in _LOOPING_FILTERS:
+            return looping
         return {"replace": replacing, "join": joining}.get(name, budgeted)
 
     def wrap_str_format(self, value: Any) -> Callable[..., Any] | None:

@@ -51,8 +51,9 @@ class Template:
                 self._code = compile(compiler.python(), "<chat template>", "exec")
         except Unsupported as error:
             node = error.args[0]
+            line = node.lineno or node.body[0].lineno  # Jinja wraps `autoescape` in a scope without one
             raise LoadError(
-                f"The chat template's {type(node).__name__} at line {node.lineno} is not supported: "
+                f"The chat template's {type(node).__name__} at line {line} is not supported: "
                 "`block`, `autoescape` and assigning to `loop` cannot be used."
             ) from None
         except (SyntaxError, RecursionError, MemoryError, AssertionError, ValueError) as error:

@@ -1,8 +1,8 @@
 """Close watch on a template that a request brought.
 
-The budget alone reads the clock in loops, and looks at one value at a time. That stops a mistake, but not a thousand
-slow steps in a row, a thousand large values, or a slow loop inside one of Jinja's filters. So Python's profiling hook
-reports each call and each result. A render takes about ten times as long with it.
+The budget alone reads the clock now and then, and looks at one value at a time. That stops a mistake, but not a
+thousand large values, or a slow loop inside one of Jinja's filters. So Python's profiling hook reports each call and
+each result. A render takes about ten times as long with it.
 """
 
 import sys
