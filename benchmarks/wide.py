@@ -19,8 +19,9 @@ from benchmarks.vllm_rs import CACHE, fetch_vllm_rs
 from benchmarks.workloads import Author
 
 _TEXTS, _IDS = ["text-small", "text-large"], ["ids-small", "ids-large"]
+_EVERYDAY = ["sampled-chat", "sampled-agent", "schema", "2-tools", "12-tools", "parts", "dialogue"]
 CASES = {
-    "qwen3": ["cjk-small", "cjk-large", "quoting", "100-tools", *_TEXTS, *_IDS],
+    "qwen3": [*_EVERYDAY, "cjk-small", "cjk-large", "quoting", "100-tools", *_TEXTS, *_IDS],
     "gemma-4": ["chat", "agent", "unseen", "cjk-large", "100-tools"],
     "gpt-oss": ["chat", "agent", "unseen", "100-tools"],
     "smollm2": ["chat", "document"],

@@ -132,6 +132,37 @@ def _forced(author: Author) -> Iterator[bytes]:
     yield _body([author.say("user", 250)], tools=author.corpus.all_tools[:100], tool_choice="required")
 
 
+def _sampled(author: Author, converse: Callable[[Author], Iterator[bytes]]) -> Iterator[bytes]:
+    """As a training loop sends them, with sampling settings of their own each time."""
+    for body in converse(author):
+        draw = author.random.randint
+        own = {"seed": draw(0, 1 << 31), "temperature": draw(1, 100) / 100, "max_tokens": draw(100, 4_000)}
+        yield b"%b,%b" % (body[:-1], orjson.dumps(own)[1:])
+
+
+def _extraction(author: Author) -> Iterator[bytes]:
+    schema = author.tools()[0]["function"]["parameters"]
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    yield _body([author.say("system", 130), author.say("user", 250)], response_format=wanted)
+
+
+def _question(author: Author, *, tools: int) -> Iterator[bytes]:
+    yield _body([author.say("user", 250)], tools=author.tools()[:tools])
+
+
+def _parts(author: Author) -> Iterator[bytes]:
+    parts = [{"type": "text", "text": author.passage(author.corpus.prose, 250)}]
+    yield _body([author.say("system", 130), {"role": "user", "content": parts}])
+
+
+def _dialogue(author: Author) -> Iterator[bytes]:
+    messages = [author.say("system", 130)]
+    for _ in range(12):
+        messages.append(author.say("user", 120))
+        yield _body(messages)
+        messages.append(author.say("assistant", 600))
+
+
 def _text(author: Author, *, passages: int, length: int) -> Iterator[bytes]:
     sources = author.random.choices([author.corpus.code, author.corpus.prose], k=passages)
     yield orjson.dumps({"model": SERVED_NAME, "prompt": "\n".join(author.passage(it, length) for it in sources)})
@@ -145,6 +176,13 @@ def _ids(author: Author, *, count: int) -> Iterator[bytes]:
 _QUOTED = ["<|im_end|>", "<|im_start|>", "<|eot_id|>", "</tool_call>"]
 # Beyond the five that the front end is judged on.
 MORE_WORKLOADS: dict[str, tuple[int, Callable[[Author], Iterator[bytes]]]] = {
+    "sampled-chat": (4_000, partial(_sampled, converse=_chat)),
+    "sampled-agent": (50, partial(_sampled, converse=WORKLOADS["agent"][1])),
+    "schema": (4_000, _extraction),
+    "2-tools": (2_000, partial(_question, tools=2)),
+    "12-tools": (1_000, partial(_question, tools=12)),
+    "parts": (4_000, _parts),
+    "dialogue": (200, _dialogue),
     "cjk-small": (4_000, partial(_foreign, passages=1)),
     "cjk-large": (60, partial(_foreign, passages=1_000)),
     "quoting": (20, _quoting),

@@ -13,12 +13,14 @@ from foreword import Frontend
 from foreword.chat import messages as normalizer
 from foreword.chat.precedents import Surroundings
 from foreword.chat.renderer import Renderer
+from foreword.inputs.sampling import ONLY_FOR_SAMPLING
 from foreword.protocol.histories import Histories
 from foreword.protocol.parsing import parse_request
 from foreword.protocol.requests import ChatRequest
 from foreword.protocol.responses import to_json
-from foreword.server import App
+from foreword.server import App, routines
 from foreword.server.exchange import Exchange, Response
+from foreword.server.routes import render_chat
 from foreword.template import LoopMemory, Template, TemplateSource, sandbox
 from foreword.tokenizer import Tokenizer
 from tests.growing import assert_as_uncached, post, uncached
@@ -26,6 +28,7 @@ from tests.models import (
     KINDS,
     PLAIN_TEMPLATE,
     TOOLS_TEMPLATE,
+    WEATHER,
     assistant,
     call,
     oracle_ids,
@@ -52,6 +55,20 @@ FIELDS = [
     {"stop": ["%b"], "min_tokens": 2},
     {"metadata": {"messages": [{"role": "assistant"}]}},
 ]
+JSON_OBJECT = {"response_format": {"type": "json_object"}}
+SAMPLING = {
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "temperature", "top_p", "min_p"], (0, 0.5, 1)),
+    **dict.fromkeys(["seed", "top_k", "prompt_logprobs", "thinking_token_budget"], (-1, 0, 7)),
+    **dict.fromkeys(["max_tokens", "max_completion_tokens", "min_tokens", "n"], (1, 50, 99_990)),
+    **dict.fromkeys(["repetition_penalty", "stream_interval", "routed_experts_prompt_start"], (1, 2)),
+    **dict.fromkeys(["stop_token_ids", "allowed_token_ids", "logprob_token_ids"], ([1], [10**6])),
+    **dict.fromkeys(["ignore_eos", "include_stop_str_in_output", "watermarking", "logprobs"], (True, False)),
+    **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], (True, False)),
+    "stop": ("\0", ["a", "%b"]),
+    "bad_words": ([], ["a"]),
+    "logit_bias": ({"1": 500}, {"1000000": 1}),
+    "repetition_detection": ({"min_count": 1}, {"min_count": True}),
+}
 
 
 def prose(rng, length):
@@ -101,21 +118,57 @@ def test_growing_conversations(served, rng):
             case _:
                 messages += next_messages(rng, turn)
         fields = rng.choice(FIELDS) if rng.random() < 0.2 else {}
+        fields = fields | sampling(rng) if rng.random() < 0.3 else fields
         sent = fields | request if rng.random() < 0.5 else request | fields
         assert_as_uncached(*served, json.dumps(sent, **style).encode())
 
 
-@settings(max_examples=25)
+def sampling(rng):
+    return {name: rng.choice(SAMPLING[name]) for name in rng.sample(sorted(SAMPLING), rng.randrange(4))}
+
+
+def test_every_field_that_a_routine_leaves_open_is_tried():
+    assert SAMPLING.keys() > ONLY_FOR_SAMPLING
+
+
+@settings(max_examples=40)
 @given(rng=st.integers(0, 2**32).map(random.Random))
-def test_short_chats_that_differ_in_their_texts(served, rng):
-    roles, fields = (
-        rng.choices(["system", "user", "assistant", "developer", "tool", "x"], k=2),
-        rng.choice([{}, *FIELDS]),
-    )
-    for _ in range(6):
-        texts = [rng.choice([*ODD, ""]) if rng.random() < 0.2 else prose(rng, 60) for _ in roles]
-        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
-        assert_as_uncached(*served, json.dumps({"messages": messages, **fields}).encode())
+def test_short_chats_that_differ_in_their_texts_and_sampling(served, rng):
+    roles = rng.choices(["system", "user", "assistant", "developer", "tool", "x"], [3, 9, 3, 1, 1, 1], k=2)
+    kinds = rng.choices([None, "text", "input_text", "refusal"], [9, 6, 1, 1], k=2)
+    fields = rng.choice([{}, *FIELDS]) | rng.choice([{}, {}, {"tools": [WEATHER]}, JSON_OBJECT])
+    varies = rng.random() < 0.5
+    for _ in range(8):
+        texts = [rng.choice([*ODD, ""]) if rng.random() < 0.1 else prose(rng, rng.choice([60, 900])) for _ in roles]
+        contents = [[{"type": kind, "text": text}] if kind else text for kind, text in zip(kinds, texts, strict=True)]
+        messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
+        request = {"messages": messages, **fields, **(sampling(rng) if varies else {})}
+        assert_as_uncached(*served, json.dumps(request).encode())
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, JSON_OBJECT, {"tools": [WEATHER]}, {"tools": tools(0), "tool_choice": "required"}], ids=range(4)
+)
+def test_a_new_seed_does_not_send_a_request_the_whole_way(speaking, monkeypatch, fields):
+    front, whole = speaking("hermes", max_model_len=100_000), []
+    monkeypatch.setattr(routines, "render_chat", lambda *it: whole.append(it[1].seed) or render_chat(*it))
+    app, rng = App({"m": front}), random.Random(0)
+    for seed in range(6):
+        request = {"messages": [user(text_parts(PROSE[seed:50]))], "seed": seed, "top_p": rng.random(), **fields}
+        assert assert_as_uncached(app, front, to_json(request))["sampling_params"]["seed"] == seed
+    assert whole == [0, 1]
+
+
+def test_a_routines_constraint_follows_how_the_prompt_ends(load):
+    source = TOOLS_TEMPLATE + "{% if 'why' in messages[-1].content %}<think>{% endif %}"
+    front = load(source, call_format="hermes")
+    app = App({"m": front})
+    answers = [
+        assert_as_uncached(app, front, to_json({"messages": [user(text)], **JSON_OBJECT}))
+        for text in ("a", "b", "c", "why", "d")
+    ]
+    kinds = [[*it["sampling_params"]["structured_outputs"]] for it in answers]
+    assert kinds == [["json_object"]] * 3 + [["structural_tag"], ["json_object"]]
 
 
 def test_a_short_chat_meets_the_length_rules_each_time(load):
@@ -311,10 +364,16 @@ def test_short_completions_that_differ_in_their_texts(served, rng):
             {"split_special_tokens": True},
             *FIELDS[:2],
             {"truncate_prompt_tokens": 9},
+            JSON_OBJECT,
         ]
     )
-    for _ in range(6):
-        request = {"prompt": rng.choice(["", "", "<s>", *ODD]) + prose(rng, 60), "model": "m", **fields}
+    for _ in range(8):
+        request = {
+            "prompt": rng.choice(["", "", "<s>", *ODD]) + prose(rng, rng.choice([60, 1200])),
+            "model": "m",
+            **fields,
+        }
+        request |= rng.choice([{}, {"seed": rng.randrange(999)}])
         expected = json.loads(to_json([front.generate_request(front.completion(request)[0], "cmpl-x")]))
         assert post(app, to_json(request), "/v1/completions/render") == (200, expected)
 

@@ -72,7 +72,7 @@ def test_regexes_mean_what_they_do_to_tokenizers(pattern, is_fast):
     ours, reference = Tokenizer(json.dumps(spec)), tokenizers.Tokenizer.from_str(json.dumps(spec))
     for text in ("the\n\n ß |\nthe\r\n the", "a \u180eb"):
         expected = reference.encode(text, add_special_tokens=False).ids
-        assert ours.encode(text).tolist() == ours.encode_as_list(text) == expected
+        assert ours.encode(text).tolist() == list(ours.encode_cheaply(text)) == expected
     assert ours.is_fast == is_fast
 
 

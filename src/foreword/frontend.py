@@ -22,7 +22,7 @@ from foreword.inputs.generate import generate_request, new_request_id
 from foreword.inputs.given import Given, is_batch, read_given
 from foreword.inputs.preparer import Preparer
 from foreword.inputs.prompt import Prompt
-from foreword.inputs.sampling import check_token_ids
+from foreword.inputs.sampling import check_token_ids, sampling_params
 from foreword.media import MediaLimits
 from foreword.media.expander import Expander, Payload
 from foreword.options import Options, media_options
@@ -269,11 +269,16 @@ class Frontend:
     def generate_request(self, prompt: Prompt, request_id: str | None = None) -> GenerateRequest:
         """The prompt with its sampling settings and media, as vLLM's render routes give it."""
         request_id = request_id or prompt.request.request_id or new_request_id()
-        form, vocab_size = self._options.constraint_format, self._preparer.vocab_size
-        result = generate_request(prompt, request_id, self.sampling_defaults, self.max_model_len, vocab_size, form)
+        params = self.sampling_params(prompt.request, prompt.length)
+        result = generate_request(prompt, request_id, params, self._options.constraint_format)
         if media := (prompt.encoder or prompt).media:
             result.features = self._media.features(media, _payload(prompt.request))
         return result
+
+    def sampling_params(self, request: PromptRequest, prompt_length: int) -> JsonObject:
+        """Those of `generate_request`, before tools and constraints have their say."""
+        room = self.max_model_len and self.max_model_len - prompt_length
+        return sampling_params(request, self.sampling_defaults, room, self._preparer.vocab_size)
 
     def reply(self, prompt: Prompt, *, state: str | None = None, hold: int = HOLD) -> Reply:
         """A parser for the model's reply to `prompt`. It resumes from `state`, if given one from `Reply.state`."""

@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 import tokenizers
@@ -13,7 +13,18 @@ from foreword import Frontend, RequestError, TemplateError
 from foreword.server import App
 from foreword.template import Template, TemplateSource, trace
 from tests.growing import assert_as_uncached
-from tests.models import assistant, call, definition, reference_text, result, system, user, write_model
+from tests.models import (
+    WEATHER,
+    assistant,
+    call,
+    definition,
+    reference_text,
+    result,
+    system,
+    text_parts,
+    user,
+    write_model,
+)
 from tests.wide import corpus
 from tests.wide.generated import generated
 
@@ -186,7 +197,7 @@ def test_precedents_pass_nothing_that_a_full_audit_refuses(name, tmp_path):
 
 
 @every_template
-def test_a_growing_conversation_is_answered_as_if_new(name, tmp_path):
+def test_growing_and_recurring_conversations_are_answered_as_if_new(name, tmp_path):
     front = load_with_markup(corpus.template(name), tmp_path)[0]
     app, run = App({"m": front}), corpus.conversations(stop=20)[corpus.TEMPLATE_NAMES.index(name) % 20]
     messages = [{**it, "reasoning_content": "hm"} if it["role"] == "assistant" else it for it in run["messages"][:16]]
@@ -196,3 +207,7 @@ def test_a_growing_conversation_is_answered_as_if_new(name, tmp_path):
         for end in range(1, len(sent)):
             if sent[end]["role"] == "assistant":
                 assert_as_uncached(app, front, json.dumps({"messages": sent[:end], **fields}).encode())
+    for form, fields in product((str, text_parts), ({}, {"tools": [WEATHER], "tool_choice": "required"})):
+        for seed, text in enumerate(["a", "b", " c\n", "d</think>e"]):
+            sent = [system(form(text)), user(form(text)), assistant(form(text)), user(form("?"))]
+            assert_as_uncached(app, front, json.dumps({"messages": sent, "seed": seed, **fields}).encode())

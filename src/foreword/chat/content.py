@@ -55,6 +55,11 @@ def fit_text_parts(parts: list[JsonObject], forms: ContentForms) -> str | list[J
     return text if forms.string else [text_part(text)]
 
 
+def unwrapped(messages: list[JsonObject]) -> list[JsonObject]:
+    """With the text itself wherever the content is a list, which must be of one text part."""
+    return [it if type(it["content"]) is str else {**it, "content": it["content"][0]["text"]} for it in messages]
+
+
 def sent_media(part: JsonObject, param: str) -> SentMedia:
     kind = MEDIA_KINDS[part["type"]]
     # A part keeps its key when its type is respelled for the template.

@@ -12,6 +12,7 @@ from foreword.cache import BoundedCache
 from foreword.chat import markup
 from foreword.chat.audit import Verdict, Witness, way_out
 from foreword.chat.carried import CarriedTools, CarriedTurn, over_messages
+from foreword.chat.content import unwrapped
 from foreword.chat.continuation import end_of_prefill, tag_final_message
 from foreword.chat.disguise import Disguise
 from foreword.chat.guard import genuine_occurrences, has_more_controls, trace_variables
@@ -23,7 +24,7 @@ from foreword.chat.traits import ABSENT, ContentFormat, Traits
 from foreword.chat.turns import Turns
 from foreword.errors import LoadError, RequestError, TemplateError
 from foreword.protocol.histories import Shared
-from foreword.protocol.requests import ChatFields, JsonObject
+from foreword.protocol.requests import ChatFields, ChatRequest, JsonObject
 from foreword.template import LoopMemory, Template, TemplateSource, tallied
 from foreword.tokenizer import ControlTokens, Encoded, TokenIds, Tokenizer, surround
 
@@ -34,6 +35,8 @@ _encode_json = msgspec.json.Encoder().encode
 _OWN_VARIABLES = frozenset(
     ["messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template"]
 )
+OtherTexts = Callable[[Any], tuple[str, list[int] | TokenIds] | None]
+"""A short way from a request to the text and the ids of its prompt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,26 +196,28 @@ class Renderer:
             return None
         return self._disguise.encode(rendering.text, disguised, tally, messages, request.cache_salt)
 
-    def for_other_texts(self, rendering: Rendering) -> Callable[[list[JsonObject]], list[int] | None] | None:
-        """What gives the ids of the same request with other texts, for messages that hold a role and a text alone.
+    def for_other_texts(self, rendering: Rendering) -> OtherTexts | None:
+        """For the same request with other texts, where a message holds a role and a text or one text part, alone.
 
         None if those could change what is converted or lost. It gives None itself where the guard has work to do.
         """
-        sent, traits = getattr(rendering.request, "messages", ()), self.prober.traits
-        request = rendering.request
-        is_changed = (
-            request.continue_final_message or request.add_special_tokens or request.truncate_prompt_tokens is not None
-        )
-        if is_changed or not all(it["role"] in traits.plain_roles for it in sent):
+        request: Any = rendering.request
+        conversation = rendering.conversation
+        if request.continue_final_message or request.add_special_tokens or request.truncate_prompt_tokens is not None:
             return None
-        if not self._options.allow_dropped_content and not self._verdict(rendering).holds_for_shape:
+        unwraps = conversation.messages != request.messages
+        if unwraps and (self.prober.hopeful_traits or conversation.messages != unwrapped(request.messages)):
             return None
-        variables = {**rendering.variables, "messages": None}
+        if conversation.has_other_parts or not self._verdict(rendering).holds_for_shape:
+            return None
+        variables, is_unguarded = {**rendering.variables, "messages": None}, self._options.allow_control_tokens
 
-        def encode(messages: list[JsonObject]) -> list[int] | None:
+        def encode(other: ChatRequest) -> tuple[str, list[int] | TokenIds] | None:
+            messages = unwrapped(other.messages) if unwraps else other.messages
             text, tally = self.template.run({**variables, "messages": messages}, None)
-            ids = self._tokenizer.encode_as_list(text)
-            return ids if self.controls.weigh_list(ids) == tally or self._options.allow_control_tokens else None
+            ids = self._tokenizer.encode_cheaply(text)
+            weight = self.controls.weigh_list(ids) if isinstance(ids, list) else self.controls.weigh_ids(ids)
+            return (text, ids) if weight == tally or is_unguarded else None
 
         return encode
 

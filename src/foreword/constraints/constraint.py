@@ -1,5 +1,6 @@
 """A request's constraint, and its three forms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -10,7 +11,7 @@ from foreword.constraints.lark import lark
 from foreword.constraints.schema import Schema
 from foreword.constraints.structural_tag import structural_tag
 from foreword.errors import RequestError
-from foreword.formats.start import ReplyStart
+from foreword.formats.start import ReplyStart, reply_start
 from foreword.formats.syntax import CallSyntax, ReplyFormat, literals
 from foreword.protocol.requests import JsonObject
 from foreword.tokenizer import ControlTokens
@@ -93,6 +94,11 @@ class Constraint:
             _ = self._grammar  # building it finds what it cannot enforce
         loosened = (f"{path}: the model's call syntax enforces only a part of this." for path in self._loosened)
         return [*self._demands.notes, *dict.fromkeys(loosened)]
+
+    def test_of_other_prompts(self, continues: bool) -> Callable[[str], bool]:
+        """Tells whether the same demands would give this constraint after another prompt. It holds no grammar."""
+        format, start = self._format, self._start
+        return lambda prompt: reply_start(format, prompt, continues) == start
 
     def for_engine(self, form: ConstraintFormat) -> tuple[JsonObject | None, bool]:
         """vLLM's `structured_outputs`, and whether that covers the reasoning too."""

@@ -1,6 +1,5 @@
 """Turns a prompt into a request for vLLM's `/inference/v1/generate`."""
 
-from collections.abc import Mapping
 from random import getrandbits
 from typing import Any
 
@@ -9,7 +8,6 @@ from foreword.errors import RequestError
 from foreword.formats.tools import tool_choice
 from foreword.inputs.embeds import embeds_as_base64
 from foreword.inputs.prompt import Prompt
-from foreword.inputs.sampling import sampling_params
 from foreword.protocol.requests import ChatRequest, CompletionRequest, JsonObject, PromptRequest
 from foreword.protocol.responses import GenerateRequest, ParseContext
 
@@ -18,22 +16,14 @@ def new_request_id() -> str:
     return f"{getrandbits(64):016x}"
 
 
-def generate_request(
-    prompt: Prompt,
-    request_id: str,
-    defaults: Mapping[str, float],
-    context: int | None,
-    vocab_size: int,
-    form: ConstraintFormat,
-) -> GenerateRequest:
+def generate_request(prompt: Prompt, request_id: str, params: JsonObject, form: ConstraintFormat) -> GenerateRequest:
     request = prompt.request
     _refuse_unsupported(request)
-    room = None if context is None else context - prompt.length
     token_ids: Any = (prompt.encoder or prompt).token_ids
     result = GenerateRequest(
         request_id=request_id,
         token_ids=token_ids,
-        sampling_params=sampling_params(request, defaults, room, vocab_size),
+        sampling_params=params,
         model=request.model,
         return_token_ids=request.return_token_ids,
         parse_context=None,

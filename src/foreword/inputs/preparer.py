@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -81,10 +82,14 @@ class Preparer:
         self.fit(prompt, add_special_tokens)
         return prompt
 
-    def _short_text_ids(self, add_special_tokens: bool, text: str) -> list[int] | None:
-        ids = self._tokenizer.encode_as_list(text)
+    def _short_text_ids(self, add_special_tokens: bool, request: Any) -> tuple[str, list[int] | TokenIds] | None:
+        ids = self._tokenizer.encode_cheaply(request.prompt)
         before, after = self._tokenizer.affixes if add_special_tokens else ([], [])
-        return None if before and ids[: len(before)] == before else before + ids + after
+        if before and list(ids[: len(before)]) == before:
+            return None
+        if before or after:
+            ids = before + ids + after if isinstance(ids, list) else _between(before, ids, after)
+        return request.prompt, ids
 
     def _encode(self, text: str, request: TextRequest) -> TokenIds:
         if request.split_special_tokens:
@@ -185,11 +190,15 @@ class Preparer:
             if prompt.media:
                 prompt.media = tuple(replace(item, offset=item.offset - start + len(before)) for item in prompt.media)
             if before or after or stop - start < len(ids):
-                prompt.token_ids = np.concatenate([before, ids[start:stop], after], dtype=np.uint32, casting="unsafe")
+                prompt.token_ids = _between(before, ids[start:stop], after)
             if cut := len(ids) - first - (stop - start):
                 prompt.text = prompt.text and self._tokenizer.decode(prompt.token_ids.tolist())
                 _note_cut(prompt, cut)
         prompt.token_ids.setflags(write=False)
+
+
+def _between(before: list[int], ids: TokenIds, after: list[int]) -> TokenIds:
+    return np.concatenate([before, ids, after], dtype=np.uint32, casting="unsafe")
 
 
 def _note_cut(prompt: Prompt, count: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from foreword.chat.renderer import Rendering
+from foreword.chat.renderer import OtherTexts, Rendering
 from foreword.constraints.constraint import Constraint
 from foreword.errors import RequestError
 from foreword.media import MediaItem
@@ -72,9 +72,7 @@ class Prompt:
     note_sources: tuple[Callable[[], Iterable[str]], ...] = field(default=(), repr=False)
     encoded: Encoded | None = field(default=None, repr=False)
     rendering: Rendering | None = field(default=None, repr=False, kw_only=True)
-    for_other_texts: Callable[[], Callable[[Any], list[int] | None] | None] | None = field(
-        default=None, repr=False, kw_only=True
-    )
+    for_other_texts: Callable[[], OtherTexts | None] | None = field(default=None, repr=False, kw_only=True)
     """Gives, if it can, a short way to the ids of the same request with other texts."""
     media: tuple[MediaItem, ...] = ()
     embeds: NDArray[Any] | None = field(default=None, repr=False)

@@ -1,7 +1,8 @@
 """Builds vLLM's `sampling_params`: the request's settings over the checkpoint's over OpenAI's."""
 
 from collections.abc import Iterable, Mapping
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, is_not
 from typing import Any
 
 from foreword.errors import RequestError
@@ -27,6 +28,9 @@ _PASSED_ON = (
     "allowed_token_ids bad_words prompt_logprobs logprob_token_ids thinking_token_budget repetition_detection "
     "stream_interval watermarking routed_experts_prompt_start"
 ).split()
+ONLY_FOR_SAMPLING = {*_PASSED_ON, "max_tokens", "max_completion_tokens"} - {"n", "skip_special_tokens"}
+"""The fields on which nothing but `sampling_params` and the length rules depends."""
+_ID_LISTS = ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids")
 _read_passed_on = attrgetter(*_PASSED_ON)
 _NONE_SET = (None,) * len(_PASSED_ON)
 _COMPLETION_MAX_TOKENS = 16
@@ -45,9 +49,9 @@ def sampling_params(
     """`room` is what the prompt leaves of the context."""
     params = {**_DEFAULTS, **defaults}
     if (values := _read_passed_on(request)) != _NONE_SET:
-        params.update({name: value for name, value in zip(_PASSED_ON, values, strict=True) if value is not None})
-        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
-            check_token_ids(params.get(name, ()), vocab_size, name)
+        params.update(compress(zip(_PASSED_ON, values, strict=True), map(is_not, values, _NONE_SET)))
+        for name in filter(params.get, _ID_LISTS):
+            check_token_ids(params[name], vocab_size, name)
         if isinstance(request.stop, str):
             params["stop"] = [request.stop]
         if request.top_p == 0:  # OpenAI takes it, for the likeliest token alone; the engines do not

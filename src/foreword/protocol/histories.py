@@ -23,7 +23,7 @@ R = TypeVar("R", bound=Struct)
 
 MESSAGES_CACHE_BYTES = 192 << 20
 TOOLS_CACHE_BYTES = 128 << 20
-_WORTH_SHARING = 4096  # bytes of a body
+WORTH_SHARING = 4096  # bytes of a body
 _SEARCHED_BYTES = 128 << 10  # at each end of a body
 _REPLIES_TRIED = 3  # a load balancer may have sent the turns in between to others
 _KEY_BYTES = 256
@@ -68,8 +68,6 @@ class Frame(Struct, gc=False):
     request: Any
     """Only copies of it are handed out."""
     size: int
-    made: Any = None
-    """What a later stage made of these settings."""
 
 
 class _Entry(Struct, gc=False):
@@ -95,8 +93,6 @@ class Lead(Struct, gc=False):
     earlier: _Entry | None = None
     known: int = 0
     """How many of its bytes are likely to be known."""
-    found: Frame | None = None
-    """The body's own frame, if parsing found it."""
 
 
 class _Decoders(NamedTuple):
@@ -110,7 +106,7 @@ class _Decoders(NamedTuple):
 @cache
 def _decoders(kind: type[Struct]) -> _Decoders:
     def leaving_raw(*names: str) -> Callable[[bytes], Any]:
-        fields = [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in names]
+        fields = [(name, msgspec.Raw, None) for name in names]
         variant = msgspec.defstruct(kind.__name__, fields, bases=(kind,), kw_only=True)
         return msgspec.json.Decoder(variant, strict=False).decode
 
@@ -130,7 +126,7 @@ class Histories:
 
     def find(self, body: bytes) -> Lead | None:
         """A conversation is known by what stands before its latest reply, which is its next turn's last but one."""
-        if len(body) < _WORTH_SHARING or (opening := _MESSAGES.search(body, 0, _SEARCHED_BYTES)) is None:
+        if len(body) < WORTH_SHARING or (opening := _MESSAGES.search(body, 0, _SEARCHED_BYTES)) is None:
             return None
         start = opening.end()
         # A frame is known by the end of its longer side, where the tools are.
@@ -169,7 +165,7 @@ class Histories:
     def _begun(self, body: bytes, kind: type[Struct], lead: Lead) -> Any:
         decoders = _decoders(kind)
         if lead.frame and (frame := self._frame(body, kind, lead, None, lead.start)):
-            request, lead.found = copy(frame.request), frame
+            request = copy(frame.request)
             request.messages = decoders.messages(memoryview(body)[lead.start - 1 : len(body) - len(frame.after) + 1])
         else:
             request = decoders.with_raw_tools(body)
@@ -197,7 +193,6 @@ class Histories:
         request, json = copy(frame.request), memoryview(body)[start : known_end + len(added)]
         request.messages = messages = _shared(earlier, json, earlier.size + _deep_size(new), earlier.made)
         messages += new
-        lead.found = frame
         messages.has_parts = earlier.has_parts
         for message in new:
             messages.has_parts |= type(message.get("content")) is list
@@ -219,7 +214,7 @@ class Histories:
             request = decoders.with_both_raw(b"".join((before, stand_in, memoryview(body)[known_end:])))
         except msgspec.DecodeError:
             return None
-        sent, request.messages = bytes(request.messages), None
+        sent, request.messages = bytes(request.messages or b""), None
         if not sent.startswith(stand_in, 1):
             return None
         after = body[known_end + len(sent) - len(stand_in) - 2 :]
@@ -232,7 +227,7 @@ class Histories:
         return frame
 
     def _shared_tools(self, request: Any, decoders: _Decoders) -> Shared | None:
-        json = bytes(request.tools)
+        json = bytes(request.tools or b"null")
         if json == b"null":
             return None
         key = request.cache_salt, request.model, json

@@ -41,7 +41,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = False
 
 
-class PromptRequest(Struct, kw_only=True, gc=False):
+class PromptRequest(Struct, kw_only=True, gc=False, omit_defaults=True):
     """What chat and completion requests share."""
 
     model: str | None = None

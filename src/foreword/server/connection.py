@@ -236,8 +236,8 @@ class Connection(asyncio.Protocol):
         head = b"%bcontent-length: %d\r\nx-request-id: %b\r\n\r\n" % (head, size, exchange.id_header())
         if exchange.method == "HEAD":
             self._transport.write(head)
-        elif size < _JOINED_BYTES and not more:
-            self._transport.write(head + body)
+        elif size < _JOINED_BYTES:
+            self._transport.write(b"".join((head, body, *more)))
         else:
             self._transport.writelines((head, body, *more))
 

@@ -1,48 +1,59 @@
-"""Renders a request by what was decided for an earlier one that differed only in its texts or messages.
+"""Renders a request by what was decided for earlier ones that differed only in their messages and their sampling.
 
 Where little is new, checking the settings and writing them out again costs as much as the template and the tokens do.
-A routine decides nothing itself: it is learned from a request that went the whole way, and whatever it does not fit
-goes that way too.
+A routine decides nothing itself: it is learned from a request that went the whole way, and whatever it does not fit,
+or that fails, goes that way too.
 """
 
 from collections.abc import Callable
-from operator import itemgetter
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Raw
 
 from foreword.cache import BoundedCache
-from foreword.chat.renderer import Renderer
+from foreword.chat.renderer import OtherTexts, Renderer
 from foreword.errors import RequestError
 from foreword.frontend import Frontend
 from foreword.inputs.generate import new_request_id, wants_origins
 from foreword.inputs.length import check_context
 from foreword.inputs.prompt import Prompt
-from foreword.inputs.sampling import output_limit
-from foreword.protocol.histories import Frame, Shared
-from foreword.protocol.requests import ChatRequest, CompletionRequest
+from foreword.inputs.sampling import ONLY_FOR_SAMPLING, output_limit
+from foreword.protocol.histories import WORTH_SHARING, Shared
+from foreword.protocol.requests import ChatRequest, CompletionRequest, JsonObject
 from foreword.protocol.responses import GAP, to_json
 from foreword.server.exchange import JSON, Exchange, Response
 from foreword.server.routes import render_chat
 
-CACHE_BYTES = 16 << 20
-MAX_ROUTINE_BYTES = 16 << 10  # beyond this, reusing the conversation's last turn saves more
-_BYTES_PER_KEY_BYTE, _ENTRY_BYTES = 64, 4096  # parsed JSON is larger than its text
-_MARK_BYTES = 200
+CACHE_BYTES = 32 << 20
+MAX_PLAIN_BYTES = 16 << 10  # beyond this, reusing the conversation's last turn saves more
+_BYTES_PER_JSON_BYTE, _ENTRY_BYTES = 64, 4096  # parsed JSON is larger than its text
+_MARKS = 4096
 _Text = Annotated[str, Meta(min_length=1)]
-_TextMessage = Annotated[dict[Literal["role", "content"], _Text], Meta(min_length=2)]
-_role = itemgetter("role")
+_OnePart = Annotated[
+    list[Annotated[dict[Literal["type", "text"], _Text], Meta(min_length=2)]], Meta(min_length=1, max_length=1)
+]
+_TextMessage = Annotated[dict[Literal["role", "content"], _Text | _OnePart], Meta(min_length=2)]
+_top_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+
 Identify = Callable[[Any, Exchange], tuple[str, str, Frontend]]
+_Key = tuple[bytes, bytes | memoryview]
+"""The JSON of the settings, and of the tools."""
+_Encoding = tuple[str, int, bytes, bytes]
+"""A prompt's text and length, and the JSON of its ids and, for a chat, of the number of its calls."""
 
 
-class _PlainChat(ChatRequest, kw_only=True, omit_defaults=True):
+class _PlainChat(ChatRequest, kw_only=True):
     messages: Annotated[list[_TextMessage], Meta(min_length=1, max_length=64)]  # type: ignore[assignment]
-    tools: None = None
     chat_template: None = None
 
 
-class _PlainCompletion(CompletionRequest, kw_only=True, omit_defaults=True):
+class _PlainChatWithoutTools(_PlainChat, kw_only=True):
+    tools: None = None
+
+
+class _PlainCompletion(CompletionRequest, kw_only=True):
     prompt: _Text
     prompt_embeds: None = None
 
@@ -50,116 +61,156 @@ class _PlainCompletion(CompletionRequest, kw_only=True, omit_defaults=True):
 class _Routine(msgspec.Struct, gc=False):
     model: str
     front: Frontend
-    encode: Callable[[Any], list[int] | None]
-    form: bytes
-    """The response, to be filled with the request's id, the token ids and `max_tokens`."""
-
-
-class _FrameRoutine(msgspec.Struct, gc=False):
-    model: str
-    front: Frontend
-    renderer: Renderer
+    encode: Callable[[Any], _Encoding | None]
+    fits: Callable[[str], bool] | None
+    """Whether the constraint holds after another prompt."""
+    imposed: JsonObject | None
+    """What goes over a request's own sampling settings. None if they are fixed, but for `max_tokens`."""
     between: list[bytes]
-    """The response around the request's id, the token ids, `max_tokens`, the tools and the count of calls."""
-
-
-def _has_ids_alone(prompt: Prompt) -> bool:
-    """Whether nothing else in the response, but for its length, depends on the prompt."""
-    return not (prompt.encoder or prompt.constraint or prompt.media or wants_origins(prompt.request))
-
-
-def _settle(routine: _Routine | _FrameRoutine, request: Any, length: int, exchange: Exchange) -> tuple[str, bytes]:
-    """Applies the length rules, and gives the request's id and its `max_tokens`."""
-    context = routine.front.max_model_len
-    check_context(length, request, context, "prompt")
-    limit = output_limit(request, routine.front.sampling_defaults, context and context - length)
-    exchange.id = request_id = exchange.id or request.request_id or new_request_id()
-    exchange.model, exchange.tokens = routine.model, length
-    return request_id, to_json(limit)
-
-
-def render_in_frame(frame: Frame, request: ChatRequest, exchange: Exchange, identify: Identify) -> Response | None:
-    """For a chat without media, of which all but the messages has been seen. None if it must go the whole way."""
-    if (routine := frame.made) is None:
-        return _learn_frame(frame, request, exchange, identify)
-    if not routine:
-        return None
-    try:
-        rendering = routine.renderer.render(request, request.messages)
-        encoded = routine.renderer.encode(rendering)
-        request_id, limit = _settle(routine, request, len(encoded.ids), exchange)
-    except (RequestError, RecursionError, msgspec.EncodeError):
-        return None
-    first, before_ids, before_limit, before_tools, before_calls, last = routine.between
-    tools = request.tools.json if type(request.tools) is Shared else b"null"
-    calls = b"%b%d%b" % (before_calls, rendering.conversation.call_count, last)
-    more = encoded.json(), before_limit + limit + before_tools, tools, calls
-    return Response(200, first + to_json("chatcmpl-" + request_id) + before_ids, JSON, more)
-
-
-def _learn_frame(frame: Frame, request: ChatRequest, exchange: Exchange, identify: Identify) -> Response:
-    response: Any
-    request_id, model, front = identify(request, exchange)
-    prompt, response = render_chat(front, request, request_id)
-    exchange.tokens, answer, frame.made = len(prompt.token_ids), to_json(response), False
-    if prompt.rendering and not prompt.fit and _has_ids_alone(prompt):
-        response.request_id = response.token_ids = response.sampling_params["max_tokens"] = GAP
-        response.parse_context.tools = response.parse_context.history_tool_call_cnt = GAP
-        frame.made = _FrameRoutine(model, front, prompt.rendering.renderer, to_json(response).split(bytes(GAP)))
-    return Response(200, answer)
+    """The response around its id, the token ids, those settings and, for a chat, the number of calls."""
 
 
 class Routines:
-    """For the short requests of one route: chats, or completions."""
+    """For one route: that of chats, or of completions."""
 
     def __init__(self, identify: Identify, *, of_chats: bool) -> None:
         self._identify = identify
         self._of_chats = of_chats
-        self._field, self._prefix = ("messages", "chatcmpl-") if of_chats else ("prompt", "cmpl-")
-        self._decode = msgspec.json.Decoder(_PlainChat if of_chats else _PlainCompletion, strict=False).decode
-        self._known: BoundedCache[bytes, _Routine] = BoundedCache(CACHE_BYTES)
-        self._seen_once: BoundedCache[int, bool] = BoundedCache(CACHE_BYTES // 16)
+        self._prefix = "chatcmpl-" if of_chats else "cmpl-"
+        # In a larger body, tools gain more by being shared.
+        kinds = (_PlainChat, _PlainChatWithoutTools) if of_chats else (_PlainCompletion, _PlainCompletion)
+        self._decode_small, self._decode_larger = (msgspec.json.Decoder(it, strict=False).decode for it in kinds)
+        self._known: BoundedCache[_Key, _Routine] = BoundedCache(CACHE_BYTES)
+        self._marks = [0] * _MARKS
 
-    def render(self, body: bytes, exchange: Exchange) -> bytes | None:
+    def render_plain(self, body: bytes, exchange: Exchange) -> Response | None:
         """None for a request that holds more than settings and plain texts."""
         try:
-            request: Any = self._decode(body)
-            texts, request_id = getattr(request, self._field), request.request_id
-            setattr(request, self._field, [*map(_role, texts)] if self._of_chats else None)
-            request.request_id = None
-            key = to_json(request)
+            request: Any = self._decode_small(body) if len(body) < WORTH_SHARING else self._decode_larger(body)
+            if self._of_chats:
+                sent = request.messages
+                outline = [(it["role"], type(it["content"]) is str or it["content"][0]["type"]) for it in sent]
+                settings = _settings(request, "messages", outline)
+            else:
+                settings = _settings(request, "prompt", None)
         except (ValueError, RecursionError):
             return None
-        exchange.id = exchange.id or request_id
-        routine = self._known.get(key)
-        if routine and (answer := self._follow(routine, request, texts, exchange)):
-            return answer
-        setattr(request, self._field, texts)
-        return self._learn(key, request, exchange)
+        return self._render(request, (settings, b""), exchange)
 
-    def _follow(self, routine: _Routine, request: Any, texts: Any, exchange: Exchange) -> bytes | None:
+    def render(self, request: ChatRequest, exchange: Exchange) -> Response | None:
+        """For any chat without media."""
+        tools, request.tools = request.tools, None
         try:
-            if (ids := routine.encode(texts)) is None:
-                return None
-            request_id, limit = _settle(routine, request, len(ids), exchange)
-        except RequestError:
+            key = _settings(request, "messages", ()), tools.json if type(tools) is Shared else to_json(tools)
+        except RecursionError:
             return None
-        return routine.form % (to_json(self._prefix + request_id), to_json(ids), limit)
+        finally:
+            request.tools = tools
+        return self._render(request, key, exchange)
 
-    def _learn(self, key: bytes, request: Any, exchange: Exchange) -> bytes:
-        request_id, model, front = self._identify(request, exchange)
-        prompt = front.chat(request) if self._of_chats else front.completion(request)[0]
-        response: Any = front.generate_request(prompt, self._prefix + request_id)
-        exchange.tokens, answer = len(prompt.token_ids), self._json(response)
-        if prompt.for_other_texts is None or not _has_ids_alone(prompt):
+    def _render(self, request: Any, key: _Key, exchange: Exchange) -> Response:
+        """A routine for just this way of sampling is the quicker. Until that comes back, one for any way serves."""
+        routine = self._known.get(key)
+        if not (is_fixed := routine is not None or self._repeats(key)):
+            routine = self._known.get(key := (_without_sampling(key[0]), key[1]))
+        if routine and (answer := self._follow(routine, request, exchange)):
             return answer
-        if not self._seen_once.get(hash(key)):  # a client may change a field, such as `seed`, with each request
-            self._seen_once.put(hash(key), True, _MARK_BYTES)
-        elif encode := prompt.for_other_texts():
-            response.request_id = response.token_ids = response.sampling_params["max_tokens"] = GAP
-            form = self._json(response).replace(b"%", b"%%").replace(bytes(GAP), b"%b")
-            self._known.put(key, _Routine(model, front, encode, form), _ENTRY_BYTES + _BYTES_PER_KEY_BYTE * len(key))
+        request_id, model, front = self._identify(request, exchange)
+        if self._of_chats:
+            prompt, response = render_chat(front, request, request_id)
+        else:
+            prompt = front.completion(request)[0]
+            response = front.generate_request(prompt, self._prefix + request_id)
+        exchange.tokens, answer = len(prompt.token_ids), Response(200, self._json(response))
+        is_wanted = routine is None and (is_fixed or self._repeats(key))
+        if is_wanted and (routine := self._learn(model, front, prompt, response, is_fixed)):
+            written = sum(map(len, [key[1], *routine.between, *(routine.imposed or {}).values()]))
+            self._known.put(key, routine, _ENTRY_BYTES + _BYTES_PER_JSON_BYTE * len(key[0]) + written)
         return answer
+
+    def _follow(self, routine: _Routine, request: Any, exchange: Exchange) -> Response | None:
+        front, context = routine.front, routine.front.max_model_len
+        try:
+            if (encoding := routine.encode(request)) is None:
+                return None
+            text, length, ids, calls = encoding
+            if routine.fits and not routine.fits(text):
+                return None
+            check_context(length, request, context, "prompt")
+            if routine.imposed is None:
+                sampling = to_json(output_limit(request, front.sampling_defaults, context and context - length))
+            else:
+                sampling = to_json(front.sampling_params(request, length) | routine.imposed)
+        except (RequestError, RecursionError, msgspec.EncodeError):
+            return None
+        exchange.id = request_id = exchange.id or request.request_id or new_request_id()
+        exchange.model, exchange.tokens = routine.model, length
+        first, before_ids, before_sampling, before_calls, last = routine.between
+        head = first + to_json(self._prefix + request_id) + before_ids
+        return Response(200, head, JSON, (ids, before_sampling, sampling, before_calls, calls + last))
+
+    def _learn(self, model: str, front: Frontend, prompt: Prompt, response: Any, is_fixed: bool) -> _Routine | None:
+        if (encode := _encoder(prompt)) is None:
+            return None
+        imposed = None
+        if is_fixed:
+            response.sampling_params["max_tokens"] = GAP
+        else:
+            own = front.sampling_params(prompt.request, prompt.length)
+            imposed = {name: Raw(to_json(it)) for name, it in response.sampling_params.items() if own.get(name) != it}
+            response.sampling_params = GAP
+        response.request_id = response.token_ids = GAP
+        if self._of_chats:
+            response.parse_context.history_tool_call_cnt = GAP
+        between = self._json(response).split(bytes(GAP)) + ([] if self._of_chats else [b""])
+        continues = bool(getattr(prompt.request, "continue_final_message", False))
+        fits = prompt.constraint.test_of_other_prompts(continues) if prompt.constraint else None
+        return _Routine(model, front, encode, fits, imposed, between)
+
+    def _repeats(self, key: _Key) -> bool:
+        """Learning is wasted on what never comes back, and a client may change a field with each request."""
+        mark = hash(key)
+        earlier, self._marks[mark % _MARKS] = self._marks[mark % _MARKS], mark
+        return earlier == mark
 
     def _json(self, response: Any) -> bytes:
         return to_json(response if self._of_chats else [response])
+
+
+def _settings(request: Any, field: str, outline: Any) -> bytes:
+    """Its JSON, without what names it, and with `outline` in the field that has its texts."""
+    texts, names = getattr(request, field), (request.request_id, request.session_id)
+    setattr(request, field, outline)
+    request.request_id = request.session_id = None
+    try:
+        return to_json(request)
+    finally:
+        setattr(request, field, texts)
+        request.request_id, request.session_id = names
+
+
+def _without_sampling(settings: bytes) -> bytes:
+    return to_json([field for field in _top_fields(settings).items() if field[0] not in ONLY_FOR_SAMPLING])
+
+
+def _encoder(prompt: Prompt) -> Callable[[Any], _Encoding | None] | None:
+    """None if more of the response than an encoding gives depends on the prompt."""
+    if prompt.encoder or prompt.media or wants_origins(prompt.request):
+        return None
+    is_plain = isinstance(prompt.request, (_PlainChat, _PlainCompletion))
+    if is_plain and prompt.for_other_texts and (encode := prompt.for_other_texts()):
+        return partial(_encode_texts, encode, b"0" if prompt.rendering else b"")
+    return partial(_encode_messages, prompt.rendering.renderer) if prompt.rendering and not prompt.fit else None
+
+
+def _encode_texts(encode: OtherTexts, calls: bytes, request: Any) -> _Encoding | None:
+    if (found := encode(request)) is None:
+        return None
+    text, ids = found
+    return text, len(ids), to_json(ids), calls
+
+
+def _encode_messages(renderer: Renderer, request: ChatRequest) -> _Encoding:
+    rendering = renderer.render(request, request.messages)
+    encoded = renderer.encode(rendering)
+    return rendering.text, len(encoded.ids), encoded.json(), b"%d" % rendering.conversation.call_count

@@ -24,7 +24,7 @@ from foreword.server.exchange import JSON, Channel, Exchange, Response
 from foreword.server.failures import CLIENT_LEFT, error_response, log_failure
 from foreword.server.models import Models, ServedModel
 from foreword.server.routes import PLAIN, POSTS, Post
-from foreword.server.routines import MAX_ROUTINE_BYTES, Routines, render_in_frame
+from foreword.server.routines import MAX_PLAIN_BYTES, Routines
 from foreword.server.threads import Threads
 from foreword.telemetry import Telemetry
 from foreword.telemetry.lines import emit, logger
@@ -63,7 +63,7 @@ class Service:
             _RENDER_CHAT: Routines(self._identify, of_chats=True),
             "/v1/completions/render": Routines(self._identify, of_chats=False),
         }
-        self._routine_bytes = min(self._inline_bytes, MAX_ROUTINE_BYTES)
+        self._plain_bytes = min(self._inline_bytes, MAX_PLAIN_BYTES)
         self._threads = Threads()
 
     def screen(self, exchange: Exchange) -> Response | None:
@@ -93,10 +93,10 @@ class Service:
         try:
             if size > self._max_body_bytes:
                 self.check_body_size(size)
-            routines = self._routines.get(exchange.path) if size <= self._routine_bytes else None
-            if routines and (rendered := routines.render(body, exchange)):
+            routines = self._routines.get(exchange.path)
+            if routines and size <= self._plain_bytes and (rendered := routines.render_plain(body, exchange)):
                 self._count(exchange, 200, route)
-                return Response(200, rendered)
+                return rendered
             work: Any = body
             lead = self._histories.find(body)
             cost = size if lead is None else size - lead.known + lead.known // _KNOWN_BYTES_PER_NEW
@@ -104,9 +104,8 @@ class Service:
                 work = self._histories.parse(body, route.request, lead)
                 is_quick = size <= self._inline_bytes or type(getattr(work, "messages", None)) is Shared
                 if is_quick and not _is_slow_for_its_size(work):  # a body may only have looked known
-                    frame = lead.found if lead and exchange.path == _RENDER_CHAT else None
-                    in_frame = render_in_frame(frame, work, exchange, self._identify) if frame else None
-                    work = in_frame or self._work(route, work, exchange)
+                    rendered = routines.render(work, exchange) if routines and exchange.path == _RENDER_CHAT else None
+                    work = rendered or self._work(route, work, exchange)
                     if type(work) is Response:
                         self._count(exchange, 200, route)
                         return work

@@ -24,6 +24,7 @@ TokenIds = NDArray[np.uint32]
 # Unicode's White_Space, which is what `lstrip` and `rstrip` of an added token take. Python's own set is larger.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _WORDS = "so a a a b of the end is it".split()
+_SHORT_CHARACTERS = 1000
 _NO_NORMALIZER = (None, {"type": "Sequence", "normalizers": []})
 
 
@@ -116,8 +117,10 @@ class Tokenizer:
                 pass  # a byte that the vocabulary lacks, or a run too long for its regex engine
         return _encode_with(self._reference, text)
 
-    def encode_as_list(self, text: str) -> list[int]:
-        """For a short text, where an array costs more than it saves."""
+    def encode_cheaply(self, text: str) -> list[int] | TokenIds:
+        """A list for a short text, where an array costs more than it saves."""
+        if len(text) > _SHORT_CHARACTERS:
+            return self.encode(text)
         if self._fast is not None and (VOWEL_SEPARATOR not in text or self._takes_separators):
             try:
                 ids: list[int] = self._fast.encode(text).ids
