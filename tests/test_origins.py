@@ -11,6 +11,7 @@ from tests.models import (
     KINDS,
     TOOLS_TEMPLATE,
     WEATHER,
+    _transformers,
     assistant,
     call,
     image_part,
@@ -19,6 +20,7 @@ from tests.models import (
     oracle_ids,
     reference_text,
     result,
+    system,
     text_parts,
     user,
 )
@@ -113,6 +115,77 @@ def test_each_reply_has_the_generation_prompt_that_its_question_chose(load):
     front = load(turns("<think></think>", "<think>{% if ns.quiet %}</think>{% endif %}"))
     messages = [user("Hi /no_think"), assistant("One"), user("Hi"), assistant("Two")]
     assert masked(front, front.chat({"messages": messages})) == ["One<|end|>", "</think>Two<|end|>"]
+
+
+# Each turn of the user also opens one of the assistant.
+EAGER = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}."
+    "{% else %}<|turn|>user {{ m.content }}<|end|>.<|turn|>{% endif %}{% endfor %}"
+)
+# The marks are plain text, which a request may spell.
+WORDED = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}Bot:{{ '\\n' }}{% generation %}{{ m.content }}<|end|>"
+    "{% endgeneration %}{% else %}{{ m.role }}: {{ m.content + '\\n' }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}Bot:{{ '\\n' }}{% endif %}"
+)
+# Results stand inside the assistant's turn, and the text beside a call comes after them.
+INLINE = """{% for m in messages if m.role != 'tool' %}
+{%- if loop.first or m.role != loop.previtem.role %}<|turn|>{{ m.role + '\\n' }}{% endif %}
+{%- if m.role != 'assistant' %}{{ m.content }}<|end|>{{ '\\n' }}
+{%- else %}
+    {%- generation %}{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}{{ c.function.arguments | tojson }}</tool_call>{% endfor %}
+    {%- if m.tool_calls %}<|see|>{% endif %}{% endgeneration %}
+    {%- for c in m.tool_calls %}{% for r in messages if r.tool_call_id == c.id %}{{ c.function.name }}={{ r.content }}<|seen|>{% endfor %}{% endfor %}
+    {{- m.results }}
+    {%- if m.content or not m.tool_calls %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}{{ '\\n' }}{% endif %}
+{%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role != 'tool' %}<|turn|>assistant{{ '\\n' }}{% endif %}"""
+
+
+def calling(text, *results):
+    calls = [call({"a": "x"}, id=f"call{at}") for at in range(len(results))]
+    return [assistant(text, tool_calls=calls), *(result(it, f"call{at}") for at, it in enumerate(results))]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages"),
+    [
+        (EAGER, [user("a"), user("b"), assistant("c"), user("d")]),
+        (WORDED, [user("a"), assistant("b"), user("c"), assistant("d")]),
+        (WORDED, [user("Bot:\na"), assistant("Bot:\nb"), user("c"), assistant("d")]),
+        (WORDED, [user("a"), assistant(""), system("b"), user("c"), assistant("d")]),
+        (INLINE, [user("a"), *calling("", "b", "c"), assistant("d")]),
+        (INLINE, [user("a"), *calling("b", "c"), assistant("d"), user("e"), assistant("f")]),
+        (INLINE, [user("a"), *calling("b", ""), assistant("c")]),
+        (INLINE, [user("a"), *calling("b", "c", ""), assistant("d")]),
+        (INLINE, [user("a"), *calling("", "b", ""), assistant("")]),
+    ],
+    ids=range(9),
+)
+def test_masks_of_unusual_conversations_are_those_of_generation_tags(load, template, messages):
+    expected = _transformers().apply_chat_template(messages, chat_template=template, return_assistant_tokens_mask=True)
+    prompt = load(template).chat({"messages": messages, "add_generation_prompt": False})
+    assert prompt.token_ids.tolist() == expected["input_ids"]
+    assert prompt.assistant_mask.tolist() == expected["assistant_masks"]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "param"),
+    [
+        (
+            "{% for m in messages %}{{ {'user': '<|end|>', 'system': '<|see|>', 'assistant': '<|turn|>'}[m.role] + m.content }}{% endfor %}{{ '<|turn|>' if add_generation_prompt }}",
+            [user("a"), assistant("b"), system("c"), user("d"), assistant("e")],
+            "messages[1]",
+        ),
+        (INLINE, [user("a"), assistant("b", tool_calls=[call({})], results="c")], "messages[1].results"),
+    ],
+    ids=["a reply that nothing ends", "results inside a reply"],
+)  # fmt: skip
+def test_no_mask_takes_in_what_others_said(load, template, messages, param):
+    with pytest.raises(RequestError, match="no mask") as caught:
+        _ = load(template).chat({"messages": messages}).assistant_mask
+    assert caught.value.param == param
 
 
 def test_a_text_has_no_mask(front):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from foreword.chat import probes
 from foreword.chat.probes import LATER, REASONING, REPLY, RESULT, USER, VALUE, message
@@ -19,8 +20,7 @@ _CALLING = message("assistant", None, tool_calls=[probes.call(id=_CALL_ID)])
 _EXCHANGE = [_QUESTION, _CALLING, message("tool", RESULT, tool_call_id=_CALL_ID)]
 
 
-@dataclass(frozen=True, slots=True)
-class Opening:
+class Opening(NamedTuple):
     """What stands before a reply."""
 
     stem: str
@@ -65,7 +65,7 @@ def learn(render: Render, controls: ControlTokens, eos: Set[str]) -> TurnMarkup:
 
 def end_patterns(enders: Iterable[str], call_enders: Collection[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """For a text, and for calls. A template may write the usual token after the calls' own only at times."""
-    usual, own = _any_of(enders), _any_of(call_enders)
+    usual, own = any_of(enders), any_of(call_enders)
     return usual, re.compile(f"(?:{own.pattern})(?:{usual.pattern})?|{usual.pattern}") if call_enders else usual
 
 
@@ -79,7 +79,7 @@ def shared(a: str, b: str) -> int:
     return length
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
@@ -100,8 +100,9 @@ def _opening(render: Render, history: list[JsonObject], marker: str, controls: C
     if length := min(_found_of(header, past) for past in pasts):
         if _breaks_name(header, length):
             return None
-        for other in (_CALLING, {**_REPLY, "reasoning_content": REASONING}):
-            found = _found_of(header, after(render([*history, other], False), marker) or "")
+        reasoned = {**_REPLY, "reasoning_content": REASONING}
+        for others in ([_CALLING], [reasoned], [reasoned, _LATER]):
+            found = _found_of(header, after(render([*history, *others], False), marker) or "")
             length = found if 0 < found < length and not _breaks_name(header, found) else length
         stem = header[:length].rstrip()
         return Opening(stem, header[len(stem) :])
@@ -149,7 +150,7 @@ def learn_closing(render: Render, controls: ControlTokens, eos: Set[str]) -> Clo
 
     between, tail = after(render(_EXCHANGE, True), VALUE, RESULT), after(render(_EXCHANGE[:2], False), VALUE) or ""
     call_enders: list[str] = []
-    if not _any_of(enders).search(tail if between is None else between):
+    if not any_of(enders).search(tail if between is None else between):
         common = tail if between is None else tail[: shared(between, tail)]
         call_enders = (leading((between or "")[len(common) :]) if is_implied else []) or tokens(common)[-1:]
-    return Closing(enders, frozenset(call_enders), is_implied, not _any_of(enders).search(gap))
+    return Closing(enders, frozenset(call_enders), is_implied, not any_of(enders).search(gap))

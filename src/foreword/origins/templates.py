@@ -8,15 +8,14 @@ from functools import partial
 import msgspec
 
 from foreword.cache import BoundedCache
-from foreword.chat import probes
-from foreword.chat.probes import LATER, REASONING, REPLY, RESULT, SYSTEM, TOOL, USER, message
+from foreword.chat.probes import TOOL
 from foreword.chat.renderer import Renderer, Rendering
 from foreword.errors import RequestError
 from foreword.origins import leads
 from foreword.origins.counting import TurnCounter
-from foreword.origins.markup import Opening, TurnMarkup, learn
-from foreword.origins.offsets import Ruler, covering
-from foreword.origins.turns import TracedTurns, generated
+from foreword.origins.markup import TurnMarkup, learn
+from foreword.origins.offsets import Ruler
+from foreword.origins.steps import Step, Steps
 from foreword.protocol.requests import ChatFields, JsonObject
 
 CACHE_BYTES = 8 << 20
@@ -24,28 +23,12 @@ _ENTRY_BYTES = 4096
 _BYTES_PER_TEMPLATE_CHARACTER = 8  # an entry may keep a request's own template alive
 
 
-def _exchange(content: str | None, *ids: str, **more: str) -> list[JsonObject]:
-    calling = message("assistant", content, tool_calls=[probes.call(id=id) for id in ids], **more)
-    return [calling, *(message("tool", RESULT, tool_call_id=id) for id in ids)]
-
-
-_QUESTION, _REPLY = message("user", USER), message("assistant", REPLY)
-_REASONED = {**_REPLY, "reasoning_content": REASONING}
-_CHAT_TRIALS = [
-    [_QUESTION, _REPLY, message("user", LATER), _REPLY],
-    [message("system", SYSTEM), _QUESTION, _REASONED, message("user", LATER), _REASONED],
-]
-_TOOL_TRIALS = [
-    [_QUESTION, *_exchange(None, "first0001"), *_exchange(REPLY, "second002"), _REPLY, _QUESTION, _REPLY],
-    [_QUESTION, *_exchange(None, "first0001", "second002", reasoning_content=REASONING), _REASONED],
-]
-
-
 @dataclass(frozen=True, slots=True)
 class Learned:
     markup: TurnMarkup
+    steps: Steps
     counter: TurnCounter | None
-    """None unless turns can be found by their control tokens alone, without tracing."""
+    """None unless each mark holds a control token."""
     switches: frozenset[str] | None
     """None if no message can change the generation prompt. Otherwise the texts that might."""
 
@@ -53,7 +36,8 @@ class Learned:
 class TemplateTurns:
     def __init__(self, eos: Set[str]) -> None:
         self.eos = eos
-        self._known: BoundedCache[Hashable, Learned] = BoundedCache(CACHE_BYTES)
+        self._known: BoundedCache[Hashable, Learned] = BoundedCache(CACHE_BYTES // 2)
+        self._steps: BoundedCache[Hashable, Step] = BoundedCache(CACHE_BYTES // 2)
 
     def of(self, renderer: Renderer, rendering: Rendering, ruler: Ruler) -> Learned:
         request = rendering.request
@@ -68,60 +52,25 @@ class TemplateTurns:
         return learned
 
     def _learn(self, renderer: Renderer, request: ChatFields, ruler: Ruler) -> Learned:
-        markup = learn(partial(probe, renderer, request), renderer.controls, self.eos)
-        counter, source = None, renderer.template.source
-        if _is_unforgeable(markup, renderer) and ruler.tokenizer.vocab_size <= sys.maxunicode:
-            counter = TurnCounter(markup, ruler.tokenizer, ruler.pieces)
-            agrees = partial(_agrees, counter, markup, renderer, request, ruler=ruler)
-            counter.takes_calls = all(map(agrees, _TOOL_TRIALS))
-            counter = counter if all(map(agrees, _CHAT_TRIALS)) else None
+        controls, source = renderer.controls, renderer.template.source
+        markup = learn(partial(probe, renderer, request), controls, self.eos)
+        steps, counter = Steps(markup, controls, self._steps), None
+        if all(any(controls.find(mark)) for mark in steps.marks) and ruler.tokenizer.vocab_size <= sys.maxunicode:
+            counter = TurnCounter(markup, steps.marks, ruler.tokenizer, ruler.pieces)
         stems = {opening.stem for opening in (markup.after_user, markup.after_result) if opening and opening.stem}
         is_fixed = all(leads.is_fixed(source, stem) for stem in stems)
-        return Learned(markup, counter, None if is_fixed else leads.switches(source))
+        return Learned(markup, steps, counter, None if is_fixed else leads.switches(source))
 
 
 def probe(renderer: Renderer, request: ChatFields, messages: list[JsonObject], opens: bool) -> str:
     """Other messages under the options of `request`. Gives "" if the template refuses."""
-    try:
-        return renderer.text_only(_fields(request, opens), messages)
-    except RequestError:
-        return ""
-
-
-def _fields(request: ChatFields, opens: bool) -> ChatFields:
-    return ChatFields(
+    fields = ChatFields(
         tools=[TOOL] if request.tools else None,
         chat_template_kwargs=request.chat_template_kwargs,
         reasoning_effort=request.reasoning_effort,
         add_generation_prompt=opens,
     )
-
-
-def _agrees(
-    counter: TurnCounter, markup: TurnMarkup, renderer: Renderer, request: ChatFields, messages: list[JsonObject],
-    ruler: Ruler,
-) -> bool:  # fmt: skip
-    """Whether counting gives what tracing does, or nothing."""
     try:
-        rendering = renderer.render(_fields(request, False), messages)
+        return renderer.text_only(fields, messages)
     except RequestError:
-        return True
-    text, rendered = rendering.text, rendering.conversation.messages
-    ids = ruler.tokenizer.encode(text)
-    if (counted := counter.generated(ids, rendered, False)) is None:
-        return True
-    try:
-        ranges = generated(text, TracedTurns(renderer.traced(rendering), rendered, markup).turns())
-        offsets = ruler.of_encoded(text, ids, lambda: (renderer.controls, list(renderer.controls.find(text))))
-    except RequestError:
-        return False
-    return counted == covering(ruler.without_stripped(text, ids, offsets), ranges)
-
-
-def _is_unforgeable(markup: TurnMarkup, renderer: Renderer) -> bool:
-    def is_safe(opening: Opening | None) -> bool:
-        return opening is not None and any(renderer.controls.find(opening.stem))
-
-    closing = markup.closing
-    are_tokens = closing.enders | closing.call_enders <= renderer.controls.tokens
-    return are_tokens and not closing.is_unmarked and is_safe(markup.after_user) and is_safe(markup.after_result)
+        return ""

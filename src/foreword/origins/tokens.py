@@ -173,13 +173,17 @@ class ChatOrigins(TextOrigins):
             return []
         learned = self.learned()
         changed = {} if learned.switches is None else self._changed_openings(learned.markup, learned.switches)
-        if learned.counter and self._is_all_markup and not changed and not rendering.request.continue_final_message:
-            counted = learned.counter.generated(self._expanded, messages, rendering.settings["add_generation_prompt"])
+        plan = None if rendering.request.continue_final_message else learned.steps.plan(rendering)
+        if plan and learned.counter and self._is_all_markup and not changed:
+            counted = learned.counter.generated(self._expanded, plan)
             if counted is not None:
                 return counted
-        turns = TracedTurns(self.traced, messages, learned.markup).turns()
-        turns = [turn._replace(opening=turn.opening and changed.get(turn.message, turn.opening)) for turn in turns]
-        return covering(self.tight_offsets, generated(self._text or "", turns))
+        text = self._text or ""
+        turns = (plan and learned.steps.turns(text, plan)) or TracedTurns(self.traced, messages, learned.markup).turns()
+        for at, turn in enumerate(turns if changed else ()):
+            if turn.opening and (opening := changed.get(turn.message)) and opening.stem == turn.opening.stem:
+                turns[at] = turn._replace(opening=opening)
+        return covering(self.tight_offsets, generated(text, turns))
 
     def _changed_openings(self, markup: TurnMarkup, switches: frozenset[str]) -> dict[int, Opening]:
         """By reply, the generation prompts that earlier messages changed. Each costs a render, so most are spared."""
@@ -203,7 +207,8 @@ class ChatOrigins(TextOrigins):
             return None
         at = lead.rfind(usual.stem, -len(usual.stem + usual.rest) - _LONGEST_REST)
         rest = lead[at + len(usual.stem) :]
-        return Opening(usual.stem, rest) if at >= 0 and rest != usual.rest else None
+        is_changed = at >= 0 and rest != usual.rest and not markup.end_of_text.search(rest)
+        return Opening(usual.stem, rest) if is_changed else None
 
     def _text_labels(self, codes: dict[str, int]) -> NDArray[np.int64]:
         """A token that holds any of the request's characters is the request's."""

@@ -3,16 +3,21 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from foreword.chat.messages import REASONING_KEYS
 from foreword.errors import RequestError
 from foreword.origins.markup import Opening, TurnMarkup, shared
 from foreword.protocol.requests import JsonObject
 from foreword.template import spans_of
 
 _LONGEST_TAG = 64
+_TEXT_KEYS = frozenset(["content", *REASONING_KEYS])
+_NAME = ("function", "name")
 _TAG = re.compile(r"\s*(<[^<>\n]{1,60}>)")
+CONTINUED = Opening("", "\n")
+"""Of a turn that follows a closed one with no header."""
 
 
 class Turn(NamedTuple):
@@ -30,6 +35,8 @@ class Run:
     index: int
     start: int
     end: int
+    is_resumed: bool = False
+    """Whether the message began in an earlier run, as when a reply's text is written after its calls' results."""
 
 
 def no_mask(reason: str, param: str) -> RequestError:
@@ -76,24 +83,33 @@ class TracedTurns:
     def runs(self) -> list[Run]:
         runs: list[Run] = []
         seen: set[object] = set()
+        current = -1
         for start, end, path in spans_of(self._traced):
-            if path[:1] not in ((), ("messages",)):
+            if path and path[0] != "messages":
                 continue
             if len(path) < 2:
                 raise no_mask("the chat template prints the messages as data", "messages")
-            index = int(path[1])
-            continues = bool(runs) and runs[-1].index == index
-            # The header of a result may repeat the name or the id of its call.
-            is_label = path[4:] == ("id",) or (path[4:] == ("function", "name") and path in seen)
-            is_label = is_label and path[2] == "tool_calls" and index in seen
-            if is_label and (not continues or self._markup.end_of_calls.search(self._skeleton, runs[-1].end, start)):
-                continue
-            seen.update((index, path))
-            if continues:
+            index, key = int(path[1]), path[2] if len(path) > 2 else "content"
+            if key == "tool_calls":
+                # The header of a result may repeat the name or the id of its call.
+                is_name = path[4:] == _NAME and path in seen
+                is_label = is_name or (path[4:] == ("id",) and index in seen)
+                if is_label and (index != current or self._has_ended(runs[-1], start)):
+                    current = -1 if is_name and index == current else current
+                    continue
+                seen.add(path)
+            elif index == current and key not in _TEXT_KEYS and self._has_ended(runs[-1], start):
+                reason = "the chat template writes this after the reply's end. Send it as a message of its own"
+                raise no_mask(reason, f"messages[{index}].{key}")
+            if index == current:
                 runs[-1].end = end
             else:
-                runs.append(Run(index, start, end))
+                runs.append(Run(index, start, end, index in seen))
+                seen.add(current := index)
         return runs
+
+    def _has_ended(self, run: Run, position: int) -> bool:
+        return self._role(run.index) == "assistant" and self.ending(run, position) is not None
 
     def ending(self, run: Run, bound: int) -> tuple[int, int] | None:
         """Where the end-of-turn token after a run is."""
@@ -104,40 +120,50 @@ class TracedTurns:
         roles, shown = [message["role"] for message in self._messages], {run.index for run in self.runs}
         blank = [index for index in reversed(range(len(roles))) if roles[index] == "assistant" and index not in shown]
         last = Run(len(roles), len(self._skeleton), len(self._skeleton))
+        runs = [*self.runs, last]
+        # Templates move instructions, so only the other messages tell whether an empty reply's place is reached.
+        fixed = [last.index if self._role(run.index) in ("system", "developer") else run.index for run in runs]
+        earliest = list(accumulate(reversed(fixed), min))[::-1]
         turns: list[Turn] = []
-        before, position, is_closed, begun = -1, 0, True, set()
-        for run, following in pairwise([*self.runs, last, last]):
-            while blank and blank[-1] < run.index and (run is last or roles[run.index] not in ("system", "developer")):
-                if turn := self._blank_turn(blank.pop(), position, run.start):
+        before, position, is_closed = Run(-1, 0, 0), 0, True
+        for (run, following), unseen in zip(pairwise([*runs, last]), earliest, strict=True):
+            while blank and blank[-1] < unseen:
+                if turn := self._blank_turn(blank[-1], position, run.start):
                     turns.append(turn)
                     position = turn.end
-            if run is not last and roles[run.index] == "assistant":
-                previous = before if run.index in begun else run.index - 1
-                begun.add(run.index)
-                opening, start = self._start(run, previous, previous == before, position, is_closed)
+                elif self._role(run.index) in ("system", "developer"):
+                    break
+                blank.pop()
+            if self._role(run.index) == "assistant":
+                opening, start = self._start(run, before, position, is_closed)
                 position, is_closed = self._end(run, following)
                 turns.append(Turn(run.index, opening, start, position))
             else:
                 position = run.end
-            before = run.index
+            before = run
         return turns
 
     def _role(self, index: int) -> str:
         return str(self._messages[index]["role"]) if 0 <= index < len(self._messages) else ""
 
-    def _start(
-        self, run: Run, previous: int, is_adjacent: bool, position: int, is_closed: bool
-    ) -> tuple[Opening | None, int]:
-        """`is_adjacent` says that `position` is at the end of the message before."""
-        role = self._role(previous)
+    def _start(self, run: Run, before: Run, position: int, is_closed: bool) -> tuple[Opening | None, int]:
+        previous = before.index if run.is_resumed else run.index - 1
+        while self._role(previous + 1) == "tool":  # an empty result has no run
+            previous += 1
+        role, is_adjacent = self._role(previous), previous == before.index
+        follows_resumed = before.is_resumed and self._role(before.index) == "assistant" and not run.is_resumed
         opening = self._markup.opening(role)
         if opening is not None and (opening.stem or is_adjacent):
             find = self._skeleton.find if is_adjacent else self._skeleton.rfind
             if (start := find(opening.stem, position, run.start)) >= 0:
                 return opening, start + len(opening.stem)
-        if role == "assistant" and not (is_closed and self._skeleton[position : run.start].strip()):
-            return None, position
-        raise no_mask("the chat template does not begin this turn as it begins a reply", f"messages[{run.index}]")
+        between = self._skeleton[position : run.start]
+        if role == "tool" and follows_resumed and (header := self._markup.after_user):
+            if header.stem and header.stem in between:
+                return header, position + between.index(header.stem) + len(header.stem)
+        elif role != "assistant" or (is_closed and between.strip()):
+            raise no_mask("the chat template does not begin this turn as it begins a reply", f"messages[{run.index}]")
+        return CONTINUED if is_closed else None, position
 
     def _end(self, run: Run, following: Run) -> tuple[int, bool]:
         """Also whether a token ends the turn."""
@@ -159,6 +185,11 @@ class TracedTurns:
         opening = self._markup.opening(self._role(index - 1))
         if opening is None or not opening.stem:
             raise no_mask("this turn is empty, and the chat template does not mark its start", f"messages[{index}]")
-        start = self._skeleton.find(opening.stem, position, bound)
-        found = self._markup.end_of_text.search(self._skeleton, start + len(opening.stem), bound)
-        return Turn(index, opening, start + len(opening.stem), found.end()) if start >= 0 and found else None
+        if (start := self._skeleton.find(opening.stem, position, bound)) < 0:
+            return None
+        start += len(opening.stem)
+        if found := self._markup.end_of_text.search(self._skeleton, start, bound):
+            later = self._skeleton.rfind(opening.stem, start, found.start())  # after an empty message before it
+            return Turn(index, opening, start if later < 0 else later + len(opening.stem), found.end())
+        is_left_open = index == len(self._messages) - 1 and opening.stem not in self._skeleton[start:]
+        return Turn(index, opening, start, len(self._skeleton)) if is_left_open else None
