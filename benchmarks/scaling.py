@@ -159,17 +159,23 @@ def latency(folder: Path, corpus: Corpus) -> None:
 
 
 def workers(folder: Path, corpus: Corpus) -> None:
+    for workload in ("unseen", "cjk-medium"):  # the second leaves the client little to do
+        _rates(folder, corpus, workload)
+
+
+def _rates(folder: Path, corpus: Corpus, workload: str) -> None:
     """Two servers that share nothing show what the machine can give, with the client on the same cores."""
     author, rates = Author(corpus, 0), {}
     with ExitStack() as stack, ThreadPoolExecutor(2) as clients:
         one, two, other = (stack.enter_context(serve(_command(folder, count))).port for count in (1, 2, 1))
         for _ in range(8):
             for name, ports in {"one worker": [one], "two workers": [two], "two servers": [one, other]}.items():
-                batches = [build_batch(author, "unseen", 2 / len(ports)) for _ in ports]
+                batches = [build_batch(author, workload, 2 / len(ports)) for _ in ports]
                 started = time.perf_counter()
                 answers = clients.map(post_batch, ports, batches, [64 // len(ports)] * len(ports))
                 rates.setdefault(name, []).append(sum(map(len, answers)) / (time.perf_counter() - started))
-    print("`unseen` requests a second:", ", ".join(f"{name} {median(runs[1:]):,.0f}" for name, runs in rates.items()))
+    figures = (f"{name} {median(runs[1:]):,.0f}" for name, runs in rates.items())
+    print(f"`{workload}` requests a second:", ", ".join(figures), flush=True)
 
 
 def _milliseconds(command: list[Any], runs: int) -> float:

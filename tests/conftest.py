@@ -1,10 +1,14 @@
 import signal
+from datetime import datetime
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from transformers.utils import chat_template_utils
 
 from foreword import Frontend
+from foreword.template import sandbox
 from tests.formats import load_format
 from tests.models import TOOLS_TEMPLATE, write_model, write_vision_model
 
@@ -18,6 +22,16 @@ settings.load_profile("seeded")
 def _interruptible():
     """A shell's background job ignores Ctrl-C, and so would the programs that the tests start and interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _stopped_clock():
+    """Some templates print the time, which would move on between two renders that a test compares."""
+    now = datetime.now()
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (sandbox, chat_template_utils):
+            patch.setattr(module, "datetime", SimpleNamespace(now=lambda: now))
+        yield
 
 
 @pytest.fixture(scope="session")

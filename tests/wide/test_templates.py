@@ -89,14 +89,7 @@ def test_compiled_and_traced_renders_equal_jinja(name):
                 text = template.render(trace(variables, ()) if traced else variables, traced=traced)
             except TemplateError:
                 text = None
-            assert same_but_for_the_time(text, expected)
-
-
-def same_but_for_the_time(text, expected):
-    if text is not None and expected is not None:
-        text, expected = (re.sub(r"\d\d:\d\d(:\d\d)?", "", it) for it in (text, expected))
-    assert text == expected
-    return True
+            assert text == expected
 
 
 @every_template
@@ -115,7 +108,7 @@ def test_generated_requests(name, tmp_path):
         assert [marker for marker in markers if marker not in prompt.text and marker not in descriptions(request)] == []
         assert prompt.token_ids.tolist() == tokenizer.encode(prompt.text, add_special_tokens=False).ids
         if is_whole:
-            assert same_but_for_the_time(prompt.text, expected)
+            assert prompt.text == expected
 
 
 @every_template
@@ -127,9 +120,9 @@ def test_real_conversations(name, tmp_path):
         expected = reference(source, decoded)
         if expected is None or _PRINTED_PART.search(expected) or not renders_whole(source, decoded):
             continue
-        assert same_but_for_the_time(front.chat(decoded).text, expected)
+        assert front.chat(decoded).text == expected
         text = front.chat(request).text
-        assert text == reference(source, request) or same_but_for_the_time(text, expected)
+        assert text in (reference(source, request), expected)
 
 
 def descriptions(request):

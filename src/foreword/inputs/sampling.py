@@ -1,8 +1,7 @@
 """Builds vLLM's `sampling_params`: the request's settings over the checkpoint's over OpenAI's."""
 
 from collections.abc import Iterable, Mapping
-from itertools import compress
-from operator import attrgetter, is_not
+from operator import attrgetter
 from typing import Any
 
 from foreword.errors import RequestError
@@ -49,7 +48,7 @@ def sampling_params(
     """`room` is what the prompt leaves of the context."""
     params = {**_DEFAULTS, **defaults}
     if (values := _read_passed_on(request)) != _NONE_SET:
-        params.update(compress(zip(_PASSED_ON, values, strict=True), map(is_not, values, _NONE_SET)))
+        params.update({name: value for name, value in zip(_PASSED_ON, values, strict=True) if value is not None})
         for name in filter(params.get, _ID_LISTS):
             check_token_ids(params[name], vocab_size, name)
         if isinstance(request.stop, str):
