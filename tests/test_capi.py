@@ -41,6 +41,12 @@ def test_other_constraints_are_structural_tags(front, form, fields, word):
     assert word in json.dumps(value)
 
 
+def test_a_lark_grammar_is_not_passed_off_as_ebnf(front):
+    assert constraint(front, "auto", structured_outputs={"grammar": 'root ::= "a"'})[0] == "structural_tag"
+    with pytest.raises(RequestError, match="Lark"):
+        constraint(front, "auto", structured_outputs={"grammar": 'start: "a"'})
+
+
 def test_options_are_those_of_load(folder):
     options = {"max_model_len": 77, "chat_template": "{{ x }}{{ messages[0].content }}", "default_chat_template_kwargs": {"x": "y"}, "call_format": "hermes", "revision": None}  # fmt: skip
     front = models.load(str(folder / "tokenizer.json"), json.dumps(options).encode()).front
@@ -54,6 +60,7 @@ def test_options_are_those_of_load(folder):
         (b'{"chat_template": 3}', LoadError, "chat_template: Expected `str`"),
         (b'{"constraint_format": "x"}', LoadError, "constraint_format"),
         (b'{"model": "x"}', LoadError, "no option 'model'. Choose from revision"),
+        (b'{"media_limits": {"max_item": 1}}', LoadError, "media_limits: there is no key 'max_item'"),
         (b"[]", RequestError, "options_json: it must be a JSON object"),
         (b"{", RequestError, "options_json: it must be a JSON object"),
     ],

@@ -295,3 +295,11 @@ def test_a_newline_before_the_stop_token_is_kept(front, text):
     ids = [*ids_of(front, text), EOS]
     for batches in ([ids], one_by_one(ids)):
         assert collect(read(front, front.chat(HI), batches)).content == text
+
+
+def test_an_unknown_id_leaves_the_reply_as_it_was(front):
+    reply, ids = front.reply(front.chat(HI)), ids_of(front, "a b")
+    with pytest.raises(RequestError, match="outside the vocabulary"):
+        reply.feed([*ids, 99999])
+    assert collect(reply.feed([*ids, EOS, -100])).content == "a b"
+    assert reply.token_count == len(ids) + 1

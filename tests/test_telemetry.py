@@ -1,11 +1,15 @@
 """Events, spans and metrics: what they say, and what they never say."""
 
 import base64
+import inspect
 import json
 import logging
 import os
+import sys
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from subprocess import Popen
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -128,6 +132,9 @@ def test_a_document_is_replaced_by_its_length(message, kept, length):
         ("Bearer abcdef123456", "abcdef"),
         ("sk-abcdefghijklmnopqrstuv", "abcdef"),
         ('{"api_key": "abcdef"}', "abcdef"),
+        ("AWS_SECRET_ACCESS_KEY=abc/def+ghi", "abc"),
+        (json.dumps(json.dumps({"privateKey": "abcdef"})), "abcdef"),
+        ("password:   'correct horse'", "horse"),
     ],
 )
 def test_base64_and_credentials_are_never_shown(text, secret, padding):
@@ -250,3 +257,28 @@ def test_a_log_that_nobody_reads_loses_lines_and_holds_up_nothing(is_blocking):
     output.write("to a closed pipe\n")
     wait_until(lambda: output.dropped == dropped + 1)
     os.close(writing)
+
+
+_WRITER = """
+import runpy, sys
+output = runpy.run_path(sys.argv[1])["STDERR"]
+print(flush=True), sys.stdin.read()
+for _ in range(20):
+    output.write(sys.argv[2] * 100_000 + "\\n")
+output._writer.join()
+"""
+
+
+def test_the_long_lines_of_two_workers_do_not_mix():
+    reading, writing = os.pipe()
+    command = [sys.executable, "-S", "-c", _WRITER, inspect.getfile(Output)]
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Popen([*command, it], stdin=-1, stdout=-1, stderr=writing)) for it in "ab"]
+        os.close(writing)
+        for worker in workers:
+            stack.callback(worker.kill)
+            worker.stdout.readline()
+        for worker in workers:
+            worker.stdin.close()
+        pipe = stack.enter_context(open(reading))
+        assert {frozenset(pipe.readline()) for _ in range(40)} == {frozenset("a\n"), frozenset("b\n")}

@@ -3,7 +3,7 @@
 import os
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
@@ -58,6 +58,8 @@ def _typed(name: str, value: Any, hint: Any) -> Any:
     """Strict, since the string "false" must not switch a guard off."""
     problems = []
     for kind in get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]:
+        if is_dataclass(kind) and isinstance(value, dict) and (unknown := value.keys() - get_type_hints(kind).keys()):
+            raise LoadError(f"options_json.{name}: there is no key {min(unknown)!r}.")  # msgspec would pass over it
         with suppress(TypeError):  # a kind that JSON cannot express
             try:
                 return msgspec.convert(value, kind)

@@ -97,7 +97,6 @@ class Gateway:
         # Callers may repeat an id, and engines refuse that.
         unique = new_request_id()
         scope.request_id = scope.request_id or request.request_id or unique
-        scope.session_id = request.session_id or scope.session_id
         jobs = [
             Job(front, prompt, rendered(front, prompt, f"{scope.request_id}-{unique}-{index}", "none"), self._adapter)
             for index, prompt in enumerate(prompts)

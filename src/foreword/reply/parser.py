@@ -73,7 +73,7 @@ class Parser:
             if state.mode == "reasoning" and not self._rules.next_in_reasoning.search(text):
                 state.reasoning_tokens += len(ends)
                 return events.append(Reasoning(self._spell(text)))
-        self._ends = [*state.token_ends, *(len(state.buffer) + end for end in ends)] if state.buffer else [*ends]
+        self._ends = [*state.token_ends, *map(len(state.buffer).__add__, ends)] if state.buffer else [*ends]
         position = 0
         while True:
             mode, before = state.mode, position
@@ -82,7 +82,8 @@ class Parser:
             if position == before and mode == state.mode:
                 break
         state.buffer = text[position:]
-        state.token_ends = tuple(end - position for end in self._ends) if state.mode == "reasoning" else ()
+        is_held = self._ends and state.mode == "reasoning"
+        state.token_ends = tuple(end - position for end in self._ends) if is_held else ()
         return None
 
     def _count_reasoning(self, end: int) -> None:

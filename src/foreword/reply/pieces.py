@@ -30,6 +30,9 @@ class Pieces:
             data = self._bytes[token_id] = self._look_up(token_id)
         return data
 
+    def has_all(self, token_ids: list[int]) -> bool:
+        return min(token_ids) >= 0 and max(token_ids) < self._vocab_size
+
     def _look_up(self, token_id: int) -> bytes:
         tokenizer = self._tokenizer
         if not 0 <= token_id < self._vocab_size:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 from foreword.errors import RequestError
@@ -79,6 +79,9 @@ class Reply:
                 self.token_ids += ids
                 self._parser.feed(text, events, None, (length,))
                 return events
+        if len(ids) > 1 and not self._settings.pieces.has_all(ids):
+            for token_id in takewhile(lambda it: it not in self._stop_ids, ids):
+                self._settings.pieces.bytes_of(token_id)  # an unknown id must not cost the reply those before it
         ready: list[Waiting] = []
         finish = None
         for position, token_id in enumerate(ids):

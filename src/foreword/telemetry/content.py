@@ -16,9 +16,11 @@ _SECRET = re.compile(
       (?<=;base64,) [\w+/=%-]+ (?:\r?\n[\w+/=]{16,})*
     | (?<![A-Za-z0-9+/]) [A-Za-z0-9+/]{64,}+ (?:\r?\n[A-Za-z0-9+/]++(?=[=\r\n]|$))* =*   # bare base64, perhaps wrapped
     | (?<=://) [^\s/?\#]{1,256} (?=@)                                                     # a URL's user and password
-    | \b (?:bearer|authorization:\ basic) \ [\w.~+/=-]{8,}
-    | \b (?:sk-|hf_|gh[opsu]_|xox[abp]-|(?-i:AKIA|eyJ)) [\w.-]{16,}                       # well-known forms of key
-    | (?:api[_-]?key|token|secret|password|signature|credential|\bsig|\bkey) ["']? \ ?[=:]\ ? ["']? [^\s&"',]{4,}
+    | \b (?:bearer|authorization:\ (?:basic|token)) \ [\w.~+/=-]{8,}
+    | \b (?:sk[_-]|hf_|gh[opsu]_|github_pat_|xox[abp]-|(?-i:AKIA|AIza|eyJ)) [\w.-]{16,}   # well-known forms of key
+    | (?:(?:\b|_|api|access|secret|private)key|token|secret|pass(?:word|wd)|pwd|signature|credentials?|\bsig)
+      \\?["']? \ {0,32}[=:]\ {0,32}                                                       # perhaps JSON within JSON
+      (?: \\?" [^"\n]{4,256} | ' [^'\n]{4,256} | [^\s&"',]{4} ) [^\s&"',]*
     """,
     re.IGNORECASE | re.VERBOSE | re.ASCII,
 )

@@ -2,14 +2,15 @@
 
 import os
 import select
+import stat
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 MAX_WAITING_BYTES = 8 << 20
-_ATOMIC_BYTES = 4096  # a pipe does not mix a write of this size with another worker's
+_BATCH_BYTES = 4096
 _GATHER_SECONDS = 0.02
 _PATIENCE_SECONDS = 1
 
@@ -67,21 +68,35 @@ class Output:
     def _write_some(self) -> None:
         lines = [self._lines.popleft()]
         size = len(lines[0])
-        while self._lines and size + len(self._lines[0]) <= _ATOMIC_BYTES:
+        while self._lines and size + len(self._lines[0]) <= _BATCH_BYTES:
             lines.append(self._lines.popleft())
             size += len(lines[-1])
         rest = memoryview(b"".join(lines))
-        while rest:
-            try:
-                rest = rest[os.write(self._descriptor, rest) :]
-            except BlockingIOError:
-                select.select([], [self._descriptor], [])
-            except OSError:
-                break
+        with suppress(OSError), _alone_on(self._descriptor):
+            while rest:
+                try:
+                    rest = rest[os.write(self._descriptor, rest) :]
+                except BlockingIOError:
+                    select.select([], [self._descriptor], [])
         with self._changed:
             self.dropped += len(lines) if rest else 0
             self._waiting_bytes -= size
             self._changed.notify_all()
+
+
+@contextmanager
+def _alone_on(descriptor: int) -> Iterator[None]:
+    """A full pipe takes a long line in parts, between which another worker could write."""
+    is_locked = False
+    if hasattr(os, "lockf") and not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        with suppress(OSError):  # not every system locks a pipe
+            os.lockf(descriptor, os.F_LOCK, 0)
+            is_locked = True
+    try:
+        yield
+    finally:
+        if is_locked:
+            os.lockf(descriptor, os.F_ULOCK, 0)
 
 
 STDERR = Output(2)

@@ -64,6 +64,7 @@ class Record:
         self.scope = msgspec.structs.replace(
             scope,
             request_id=scope.request_id or request.request_id or new_request_id(),
+            session_id=request.session_id or scope.session_id,
             operation="chat" if isinstance(request, ChatRequest) else "generate",
         )
         self._arrived = self._started = arrived
