@@ -47,7 +47,7 @@ def browser():
 
     found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
     program = os.environ.get("FOREWORD_TEST_CHROMIUM") or next(found, None)
-    assert program, "These tests need Chromium, which .ci/chromium installs."
+    assert program, "These tests need Chromium, which .ci/debian installs."
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
