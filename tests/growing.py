@@ -18,14 +18,19 @@ class _Caught:
         return False
 
 
-def post(service, body, path=RENDER):
-    """The status and the JSON of the answer."""
+def answer_to(service, body, path=RENDER):
     channel, exchange = _Caught(), Exchange("POST", path, b"", {}, False, id="x")
     response = service.answer(exchange, body, channel)
     if not isinstance(response, Response):
         asyncio.run(response)
         service.capacity.release(exchange)
         response = channel.response
+    return response
+
+
+def post(service, body, path=RENDER):
+    """The status and the JSON of the answer."""
+    response = answer_to(service, body, path)
     return response.status, json.loads(b"".join((response.body, *response.more)))
 
 

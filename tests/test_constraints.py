@@ -10,7 +10,7 @@ import pytest
 from foreword import RequestError
 from tests.formats import ARGUMENTS, CALLS, REPLIES, TOOLS
 from tests.grammars import llguidance_accepts, sample, xgrammar_accepts
-from tests.models import user
+from tests.models import assistant, user
 from tests.replies import ids_of, one_by_one, read, summary
 
 NAMED = {"type": "function", "function": {"name": "run"}}
@@ -181,6 +181,7 @@ def test_a_model_may_think_first(speaking, accepts, kwargs, thought, is_allowed)
     [
         ({"response_format": {"type": "json_object"}}, '{"a": [1]}', "[1]"),
         ({"structured_outputs": {"json": json.dumps(PERSON)}}, '{"age": 1}', "{}"),
+        ({"response_format": {"type": "json_object", "schema": PERSON}}, '{"age": 1}', "{}"),
         ({"structured_outputs": {"regex": r"\d+/[a-c]"}}, "12/b", "12/d"),
         ({"structured_outputs": {"choice": ["yes", 'n"o']}}, 'n"o', "maybe"),
         ({"structured_outputs": {"grammar": 'root ::= "a" [0-9]+'}}, "a12", "b"),
@@ -247,6 +248,8 @@ def test_what_is_not_enforced_is_said(speaking):
     }
     notes = ask(speaking("qwen-xml"), tools=[tool], tool_choice="required").notes
     assert [note.partition(":")[0] for note in notes] == ["tools[0].function.parameters.properties.a"]
+    notes = ask(speaking("hermes"), structured_outputs={"json": PERSON, "disable_any_whitespace": True}).notes
+    assert [note.partition(":")[0] for note in notes] == ["structured_outputs.disable_any_whitespace"]
 
 
 @pytest.mark.parametrize(
@@ -289,6 +292,21 @@ def test_a_model_without_a_format_gets_the_plain_schema(load):
     assert jsonschema.Draft202012Validator(prompt.constraint.json_schema).is_valid(json.loads(array))
 
 
+def prefilled(text, **fields):
+    return {"messages": [user("hi"), assistant(text)], "continue_final_message": True, **fields}
+
+
+@pytest.mark.parametrize("text", ["Here it is [1]: ", "<think>\nmaybe {a\n</think>\n\nSo: "])
+def test_a_constraint_starts_where_a_prefill_ends(speaking, accepts, text):
+    assert accepts(speaking("hermes"), '{"age": 1}', **prefilled(text, response_format=AS_PERSON))
+
+
+def test_a_lark_grammar_is_never_sent_as_a_structural_tag(speaking):
+    front = speaking("hermes", constraint_format="structural_tag")
+    with pytest.raises(RequestError, match="Send EBNF"):
+        front.generate_request(ask(front, structured_outputs={"grammar": 'start: "a"'}))
+
+
 def answering(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
@@ -315,6 +333,10 @@ def answering(schema):
         ({"response_format": {"type": "xml"}}, "response_format.type"),
         ({"structured_outputs": {"regex": "[a"}}, "structured_outputs.regex"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"json_schema": PERSON}}, "structured_outputs"),
+        ({"guided_choice": ["a"]}, "guided_choice"),
+        (prefilled('{"age":', response_format=AS_PERSON), "continue_final_message"),
+        (prefilled('<tool_call>\n{"name"', tools=TOOLS, tool_choice="required"), "continue_final_message"),
         ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
         ({"structured_outputs": {"regex": "a"}, "response_format": AS_PERSON}, "structured_outputs"),
     ],

@@ -26,7 +26,8 @@ def test_where_templates_are_found_and_which_wins(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(saying("file"))
     assert first_word(Frontend.load(str(tmp_path))) == "file"
     (tmp_path / "mine.txt").write_text(saying("mine"))
-    for given in (saying("mine"), tmp_path / "mine.txt", str(tmp_path / "mine.txt")):
+    (tmp_path / "mine.json").write_text(json.dumps({"chat_template": saying("mine")}))
+    for given in (saying("mine"), tmp_path / "mine.txt", str(tmp_path / "mine.txt"), tmp_path / "mine.json"):
         assert first_word(Frontend.load(tmp_path, chat_template=given)) == "mine"
 
 

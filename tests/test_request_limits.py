@@ -1,12 +1,15 @@
 """Limits on what a request may bring, and the cost just below them."""
 
 import json
-import time
+from bisect import bisect_left
 
 import pytest
 
 from foreword import RequestError
 from foreword.reply.events import collect
+from foreword.reply.stops import StopStrings
+from foreword.server import App
+from tests.growing import answer_to
 from tests.models import assistant, oracle, oracle_ids, user
 
 HI = {"messages": [user("hi")]}
@@ -115,13 +118,23 @@ def test_a_prefill_counts_for_each_choice(front):
     assert refused_field(front.derender_chat, request) == "generate_response"
 
 
-def test_a_long_run_without_text_behind_a_possible_stop_takes_linear_time(front):
-    prompt = front.chat(HI | {"stop": "ab"})
+def test_a_long_run_without_text_behind_a_possible_stop_is_not_searched_at_each_token(front, monkeypatch):
+    searched, find = [], StopStrings.find
+    monkeypatch.setattr(StopStrings, "find", lambda self, text, new: searched.append(text) or find(self, text, new))
+    reply = front.reply(front.chat(HI | {"stop": "ab"}))
+    events = reply.feed([*oracle_ids("xa"), *[oracle().token_to_id("<s>")] * 2000, *oracle_ids("b")])
+    assert (collect(events).content, reply.is_finished) == ("x", True)
+    assert 0 < len(searched) <= len("xab")
 
-    def seconds(count):
-        reply, start = front.reply(prompt), time.process_time()
-        events = reply.feed([*oracle_ids("xa"), *[oracle().token_to_id("<s>")] * count, *oracle_ids("b")])
-        assert (collect(events).content, reply.is_finished) == ("x", True)
-        return time.process_time() - start
 
-    assert seconds(16_000) < 24 * seconds(2000)
+@pytest.mark.parametrize("field", ["vllm_xargs", "moderation", "chat_template_kwargs", "response_format"])
+def test_json_that_can_only_just_be_read_is_served_or_refused(load, field):
+    app = App({"m": load()})
+
+    def status(depth):
+        value = b'{"type":"structural_tag","a":%b}' % (b"[" * depth + b"]" * depth)
+        body = b'{"messages":[{"role":"user","content":"hi"}],"%b":%b}' % (field.encode(), value)
+        return answer_to(app, body).status
+
+    deepest = bisect_left(range(1 << 17), True, lo=1, key=lambda depth: status(depth) != 200)
+    assert {status(depth) for depth in range(deepest - 5, deepest + 25) for _ in range(3)} == {200, 400}

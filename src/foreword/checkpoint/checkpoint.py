@@ -10,11 +10,12 @@ from foreword.checkpoint.configs import (
     LENGTH_KEYS,
     SAMPLING_KEYS,
     TEXT_CONFIGS,
+    named_templates,
     read_config,
     read_templates,
     read_tokenizer_config,
 )
-from foreword.checkpoint.files import read_text
+from foreword.checkpoint.files import read_object, read_text
 from foreword.errors import LoadError
 
 _NO_LENGTH = 1 << 40  # tokenizer configs write 1e30 for "unknown"
@@ -65,12 +66,16 @@ class Checkpoint:
         )
 
     def with_template(self, template: str | os.PathLike[str]) -> Self:
-        """This checkpoint with one template only, given as the name of one of its own, as Jinja text, or as a file."""
+        """This checkpoint with another template, given as the name of one of its own, as Jinja text, or as a file."""
         if isinstance(template, str) and template in self.templates:
             text = self.templates[template]
         elif isinstance(template, str) and ("{{" in template or "{%" in template) and not os.path.isfile(template):
             text = template
         elif os.path.exists(path := Path(template).expanduser()):
+            if path.suffix.lower() == ".json":
+                if templates := named_templates(read_object(path).get("chat_template"), path.name):
+                    return replace(self, templates=templates)
+                raise LoadError(f"{path.name} has no `chat_template`. Add it, or give a file of Jinja text.")
             text = read_text(path)
         else:
             raise LoadError(f"chat_template {str(template)[:200]!r} is not a file, a template's name or Jinja text.")

@@ -96,9 +96,14 @@ def read_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, 
     if files:
         return {name: read_text(path) for name, path in files.items()}
     found = read_object(folder / "chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
+    return named_templates(found, "the checkpoint")
+
+
+def named_templates(found: Any, where: str) -> dict[str, str]:
+    """From the value of a JSON file's `chat_template`."""
     if isinstance(found, list) and all(isinstance(it, dict) and isinstance(it.get("name"), str) for it in found):
         found = {entry.get("name"): entry.get("template") for entry in found}
     templates = found if isinstance(found, dict) else {"default": found} if found else {}
     if not all(isinstance(text, str) for pair in templates.items() for text in pair):
-        raise LoadError("`chat_template` in the checkpoint must be a string, or a list of {name, template} objects.")
+        raise LoadError(f"`chat_template` in {where} must be a string, or a list of {{name, template}} objects.")
     return templates

@@ -37,6 +37,10 @@ class Demands:
         return Demands(answer=self.answer, native=self.native, notes=self.notes)
 
 
+def _is_open(text: str) -> bool:
+    return text.count("{") + text.count("[") > text.count("}") + text.count("]")
+
+
 class Constraint:
     """Each form is built when first read."""
 
@@ -47,6 +51,13 @@ class Constraint:
         self._tokens = tokens
         self._loosened: list[str] = []
         self._must_call = demands.mode in ("required", "named")
+        self._is_lark = isinstance(demands.answer, Foreign) and demands.answer.is_lark and not self._must_call
+        prefill = start.prefill.rpartition(format.thinking.closer)[2] if format.thinking else start.prefill
+        if start.in_answer and (self._must_call or isinstance(demands.answer, Json)) and _is_open(prefill):
+            raise RequestError(
+                "the final message has begun the JSON, and the constraint would begin it again. Remove one of them.",
+                "continue_final_message",
+            )
 
     @cached_property
     def json_schema(self) -> JsonObject | None:
@@ -80,6 +91,8 @@ class Constraint:
     @cached_property
     def structural_tag(self) -> str:
         """For xgrammar: the whole reply in the model's own syntax, reasoning included."""
+        if self._is_lark:
+            raise RequestError("a structural tag cannot hold a Lark grammar. Send EBNF.", "structured_outputs.grammar")
         return (self._demands.native or {}).get("structural_tag") or structural_tag(self._grammar)
 
     @cached_property
@@ -95,18 +108,17 @@ class Constraint:
         loosened = (f"{path}: the model's call syntax enforces only a part of this." for path in self._loosened)
         return [*self._demands.notes, *dict.fromkeys(loosened)]
 
-    def test_of_other_prompts(self, continues: bool) -> Callable[[str], bool]:
-        """Tells whether the same demands would give this constraint after another prompt. It holds no grammar."""
+    def test_of_other_prompts(self) -> Callable[[str], bool]:
+        """Tells whether the same demands give this constraint after another prompt without a prefill."""
         format, start = self._format, self._start
-        return lambda prompt: reply_start(format, prompt, continues) == start
+        return lambda prompt: reply_start(format, prompt, False) == start
 
     def for_engine(self, form: ConstraintFormat) -> tuple[JsonObject | None, bool]:
         """vLLM's `structured_outputs`, and whether that covers the reasoning too."""
         demands, start = self._demands, self._start
         answers_later = start.in_reasoning or (self._format.answer_openers and not start.in_answer)
         if form == "auto" and (answers_later or (demands.tools and self._format.calls)):
-            is_lark = isinstance(demands.answer, Foreign) and demands.answer.is_lark and not self._must_call
-            form = "llguidance" if is_lark else "structural_tag"  # which can hold only EBNF
+            form = "llguidance" if self._is_lark else "structural_tag"
         if form == "llguidance":
             return {"grammar": self.llguidance}, True
         if form == "structural_tag":

@@ -1,6 +1,5 @@
 """Reads what a request demands of the reply, and refuses what is invalid or impossible."""
 
-import json
 from typing import Any
 
 import msgspec
@@ -52,6 +51,11 @@ class _Reader:
 
 def read_demands(request: PromptRequest) -> Demands | None:
     """None if the reply is free."""
+    if request.guided_json or request.guided_regex or request.guided_choice or request.guided_grammar:
+        kind = next(it for it in _KINDS if getattr(request, f"guided_{it}", None))
+        raise RequestError(
+            f"this older field is not supported. Send it as structured_outputs.{kind}.", f"guided_{kind}"
+        )
     reader = _Reader() if request.response_format or request.structured_outputs else None
     answer, native = _answer(request, reader) if reader else (None, None)
     if not isinstance(request, ChatFields) or not (request.tools or request.tool_choice):
@@ -93,6 +97,8 @@ def _answer(request: PromptRequest, reader: _Reader) -> tuple[Node | None, JsonO
     param = f"structured_outputs.{next(iter(given), '')}"
     is_strict = False
     match wanted:
+        case {"type": "json_object", "schema": schema} if schema is not None:  # llama.cpp's form
+            given, param = {"json": schema}, "response_format.schema"
         case {"type": "json_object"}:
             given = {"json_object": True}
         case {"type": "json_schema", "json_schema": {"schema": schema} as described} if schema is not None:
@@ -100,11 +106,14 @@ def _answer(request: PromptRequest, reader: _Reader) -> tuple[Node | None, JsonO
         case {"type": "json_schema"}:
             raise RequestError("this field is required.", "response_format.json_schema.schema")
         case {"type": "structural_tag"}:
-            given, param = {"structural_tag": json.dumps(wanted)}, "response_format"
+            given, param = {"structural_tag": msgspec.json.encode(wanted).decode()}, "response_format"
         case _ if wanted.get("type") != "text":
             raise RequestError("it must be 'text', 'json_object' or 'json_schema'.", "response_format.type")
     if not given:
+        if any(value for key, value in options.items() if not key.startswith("_")):
+            raise RequestError(f"it must have one of {', '.join(_KINDS)}.", "structured_outputs")
         return None, None
+    reader.notes += [f"structured_outputs.{it}: at most passed on, for the engine to apply." for it in modifiers]
     ((kind, value),) = given.items()
     if kind == "json":
         schema = reader.schema(_decoded(value, param) if isinstance(value, str) else value, param, bool(is_strict))

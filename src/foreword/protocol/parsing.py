@@ -38,7 +38,11 @@ def parse_request(request: RawRequest | R, kind: type[R]) -> R:
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         raise RequestError(f"The request is not valid JSON: {reason}.", code="invalid_json") from None
     except RecursionError:
-        raise RequestError("The request is nested too deeply.", code="invalid_json") from None
+        raise too_deep() from None
+
+
+def too_deep() -> RequestError:
+    return RequestError("The request is nested too deeply.", code="invalid_json")
 
 
 def check_size(json: bytes | bytearray | memoryview | str) -> None:

@@ -96,6 +96,10 @@ class PromptRequest(Struct, kw_only=True, gc=False, omit_defaults=True):
     use_beam_search: bool | None = None
     response_format: JsonObject | None = None
     structured_outputs: JsonObject | None = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
     mm_payload: Literal["tensors", "metadata", "none"] | None = None
     return_mm_kwargs: bool | None = None
 

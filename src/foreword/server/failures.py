@@ -7,6 +7,7 @@ from pathlib import Path
 
 from foreword.engines import EngineError
 from foreword.errors import RequestError
+from foreword.protocol.parsing import too_deep
 from foreword.protocol.responses import ErrorInfo, ErrorResponse, to_json
 from foreword.server.capacity import out_of_memory
 from foreword.server.exchange import JSON, Response
@@ -38,6 +39,8 @@ _FIELDS = frozenset(name for route in POSTS.values() for name in route.request._
 def error_response(error: Exception) -> Response:
     if isinstance(error, MemoryError):
         error = out_of_memory()
+    elif isinstance(error, RecursionError):  # JSON that could just be read may be too deep to write
+        error = too_deep()
     if not isinstance(error, RequestError | EngineError):
         return Response(500, to_json(ErrorResponse(ErrorInfo("Internal error.", "InternalServerError", None, 500))))
     status, kind = _STATUSES.get(error.code, (400, "BadRequestError"))

@@ -6,6 +6,7 @@ or that fails, goes that way too.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -108,11 +109,14 @@ class Routines:
             request.tools = tools
         return self._render(request, key, exchange)
 
-    def _render(self, request: Any, key: _Key, exchange: Exchange) -> Response:
+    def _render(self, request: Any, key: _Key, exchange: Exchange) -> Response | None:
         """A routine for just this way of sampling is the quicker. Until that comes back, one for any way serves."""
-        routine = self._known.get(key)
-        if not (is_fixed := routine is not None or self._repeats(key)):
-            routine = self._known.get(key := (_without_sampling(key[0]), key[1]))
+        try:
+            routine = self._known.get(key)
+            if not (is_fixed := routine is not None or self._repeats(key)):
+                routine = self._known.get(key := (_without_sampling(key[0]), key[1]))
+        except RecursionError:
+            return None
         if routine and (answer := self._follow(routine, request, exchange)):
             return answer
         request_id, model, front = self._identify(request, exchange)
@@ -122,10 +126,9 @@ class Routines:
             prompt = front.completion(request)[0]
             response = front.generate_request(prompt, self._prefix + request_id)
         exchange.tokens, answer = len(prompt.token_ids), Response(200, self._json(response))
-        is_wanted = routine is None and (is_fixed or self._repeats(key))
-        if is_wanted and (routine := self._learn(model, front, prompt, response, is_fixed)):
-            written = sum(map(len, [key[1], *routine.between, *(routine.imposed or {}).values()]))
-            self._known.put(key, routine, _ENTRY_BYTES + _BYTES_PER_JSON_BYTE * len(key[0]) + written)
+        if routine is None and (is_fixed or self._repeats(key)):
+            with suppress(RecursionError):
+                self._learn(key, is_fixed, model, front, prompt, response)
         return answer
 
     def _follow(self, routine: _Routine, request: Any, exchange: Exchange) -> Response | None:
@@ -149,9 +152,9 @@ class Routines:
         head = first + to_json(self._prefix + request_id) + before_ids
         return Response(200, head, JSON, (ids, before_sampling, sampling, before_calls, calls + last))
 
-    def _learn(self, model: str, front: Frontend, prompt: Prompt, response: Any, is_fixed: bool) -> _Routine | None:
+    def _learn(self, key: _Key, is_fixed: bool, model: str, front: Frontend, prompt: Prompt, response: Any) -> None:
         if (encode := _encoder(prompt)) is None:
-            return None
+            return
         imposed = None
         if is_fixed:
             response.sampling_params["max_tokens"] = GAP
@@ -163,9 +166,10 @@ class Routines:
         if self._of_chats:
             response.parse_context.history_tool_call_cnt = GAP
         between = self._json(response).split(bytes(GAP)) + ([] if self._of_chats else [b""])
-        continues = bool(getattr(prompt.request, "continue_final_message", False))
-        fits = prompt.constraint.test_of_other_prompts(continues) if prompt.constraint else None
-        return _Routine(model, front, encode, fits, imposed, between)
+        fits = prompt.constraint.test_of_other_prompts() if prompt.constraint else None
+        written = sum(map(len, [key[1], *between, *(imposed or {}).values()]))
+        size = _ENTRY_BYTES + _BYTES_PER_JSON_BYTE * len(key[0]) + written
+        self._known.put(key, _Routine(model, front, encode, fits, imposed, between), size)
 
     def _repeats(self, key: _Key) -> bool:
         """Learning is wasted on what never comes back, and a client may change a field with each request."""
@@ -196,6 +200,8 @@ def _without_sampling(settings: bytes) -> bytes:
 def _encoder(prompt: Prompt) -> Callable[[Any], _Encoding | None] | None:
     """None if more of the response than an encoding gives depends on the prompt."""
     if prompt.encoder or prompt.media or wants_origins(prompt.request):
+        return None
+    if prompt.constraint and getattr(prompt.request, "continue_final_message", None):
         return None
     is_plain = isinstance(prompt.request, (_PlainChat, _PlainCompletion))
     if is_plain and prompt.for_other_texts and (encode := prompt.for_other_texts()):
