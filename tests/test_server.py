@@ -106,7 +106,7 @@ def test_request_ids(client):
         (RENDER, HI | {"min_tokens": 9, "max_tokens": 3}, 400, "min_tokens"),
         (RENDER, HI | {"use_beam_search": True}, 400, "use_beam_search"),
         (RENDER, HI | {"chat_template": "{{ 1 }}"}, 400, "chat_template"),
-        (RENDER, {"messages": [user("a\ud800")]}, 400, None),
+        (RENDER, {"messages": [user("a\ud800")]}, 400, "messages[0].content"),
         (RENDER, {"messages": [user("a" * 1_000_000)]}, 413, None),
         ("/v1/completions/render", {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         ("/tokenize", {}, 400, "prompt"),

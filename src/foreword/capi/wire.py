@@ -6,8 +6,6 @@ from typing import get_args
 from msgspec.structs import asdict
 
 from foreword.constraints.constraint import Constraint, ConstraintFormat
-from foreword.constraints.grammar import Foreign
-from foreword.errors import RequestError
 from foreword.protocol.responses import to_json
 from foreword.reply import Event
 
@@ -21,10 +19,6 @@ def constraint_json(constraint: Constraint, form: ConstraintFormat) -> bytes | N
         return None
     if "json" in outputs or "json_object" in outputs:
         return to_json(["json_schema", to_json(outputs.get("json", {"type": "object"})).decode()])
-    grammar = (constraint.for_engine("json_schema")[0] or {}).get("grammar")
-    if grammar and Foreign(grammar).is_lark:
-        advice = "Send EBNF, or use foreword_render_chat_request."
-        raise RequestError(f"a structural tag cannot hold a Lark grammar. {advice}", "structured_outputs.grammar")
     return to_json(["structural_tag", constraint.structural_tag])
 
 

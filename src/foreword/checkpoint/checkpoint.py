@@ -71,7 +71,7 @@ class Checkpoint:
             text = self.templates[template]
         elif isinstance(template, str) and ("{{" in template or "{%" in template) and not os.path.isfile(template):
             text = template
-        elif os.path.exists(path := Path(template).expanduser()):
+        elif template and os.path.exists(path := Path(template).expanduser()):
             if path.suffix.lower() == ".json":
                 if templates := named_templates(read_object(path).get("chat_template"), path.name):
                     return replace(self, templates=templates)

@@ -2,8 +2,9 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
+from json import loads
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,9 +16,11 @@ R = TypeVar("R", bound=msgspec.Struct)
 RawRequest = Mapping[str, Any] | bytes | bytearray | memoryview | str
 
 MAX_VALUES = 4_000_000
+_MAX_PATH = 400
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_HALF = "the text holds half of a surrogate pair. Send valid Unicode."
 _decoder = cache(partial(msgspec.json.Decoder, strict=False))  # as lax as vLLM: 20.0 and "20" are integers
 
 
@@ -35,6 +38,8 @@ def parse_request(request: RawRequest | R, kind: type[R]) -> R:
     except msgspec.ValidationError as error:
         raise _field_error(str(error)) from None
     except (msgspec.DecodeError, UnicodeError) as error:
+        if isinstance(request, (bytes, str)) and (param := _escaped_half(request, str(error))):
+            raise RequestError(_HALF, param) from None
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         raise RequestError(f"The request is not valid JSON: {reason}.", code="invalid_json") from None
     except RecursionError:
@@ -84,16 +89,32 @@ def _field_error(text: str) -> RequestError:
     return RequestError(f"{reason[0].lower()}{reason[1:200]}.", path.replace("[...]", ""))
 
 
+def _escaped_half(body: bytes | str, reason: str) -> str | None:
+    """JavaScript writes one where a text was cut inside an emoji. Near the end, the decoder takes the body as cut."""
+    try:
+        fields = loads(body) if "surrogate" in reason or "truncated" in reason else None
+    except (ValueError, RecursionError):
+        return None
+    return _field_with_half(fields) if isinstance(fields, dict) else None
+
+
 def invalid_text_error(request: msgspec.Struct) -> RequestError:
     """For a Python string that cannot be written as UTF-8. The JSON decoder lets none through."""
-    pending: list[tuple[str, Any]] = list(msgspec.structs.asdict(request).items())
-    param = None
-    while pending and param is None:
-        path, value = pending.pop()
-        if isinstance(value, str) and _SURROGATE.search(value):
-            param = path.encode(errors="replace").decode()
-        elif isinstance(value, dict):
-            pending += [(path, key) for key in value] + [(f"{path}.{key}", item) for key, item in value.items()]
-        elif isinstance(value, (list, tuple)):
-            pending += [(f"{path}[{index}]", item) for index, item in enumerate(value)]
-    return RequestError("the text holds half of a surrogate pair. Send valid Unicode.", param)
+    return RequestError(_HALF, _field_with_half(msgspec.structs.asdict(request)))
+
+
+def _field_with_half(fields: dict[str, Any]) -> str | None:
+    """Its memory grows with the depth alone."""
+    path: list[str] = []
+    open_items: list[Iterator[tuple[Any, Any]]] = [iter(fields.items())]
+    while open_items:
+        for key, value in open_items[-1]:
+            path[len(open_items) - 1 :] = [f"[{key}]" if type(key) is int else f".{key}"]
+            if _SURROGATE.search(path[-1]) or (isinstance(value, str) and _SURROGATE.search(value)):
+                return "".join(path)[1:_MAX_PATH].encode(errors="replace").decode()
+            if isinstance(value, (dict, list, tuple)):
+                open_items.append(iter(value.items()) if isinstance(value, dict) else enumerate(value))
+                break
+        else:
+            open_items.pop()
+    return None
