@@ -97,11 +97,16 @@ def test_sharegpt(convert):
     ]
     row = {"conversations": turns, "system": "Be brief.", "tools": json.dumps([WEATHER["function"]])}
     assert convert(lines(row)) == [row | expected([system("Be brief."), *AGENT], [WEATHER])]
+    padded = {"messages": [turn | {"role": None, "content": None} for turn in (turns[0], turns[-1])]}
+    assert convert(lines(padded)) == [padded | expected([AGENT[0], AGENT[-1]])]
 
 
 def test_a_reply_with_no_weight_is_not_learnt(convert):
     messages = [*CHAT[:2], assistant("Hello.", weight=0), CHAT[3], assistant("No.", weight=1)]
     mask, skipped = expected(CHAT)["assistant_masks"], expected(CHAT[:3])["num_tokens"]
+    assert convert(lines({"messages": messages}))[0]["assistant_masks"] == [0] * skipped + mask[skipped:]
+    messages[-1] = assistant("")
+    mask = expected(messages)["assistant_masks"]
     assert convert(lines({"messages": messages}))[0]["assistant_masks"] == [0] * skipped + mask[skipped:]
 
 
@@ -118,7 +123,7 @@ def test_files_as_people_save_them(convert):
     clean = lines({"messages": CHAT}, {"messages": AGENT})
     reference = convert(clean)
     assert convert(b"\xef\xbb\xbf\r\n" + clean.replace(b"\n", b" \r\n\r\n").rstrip()) == reference
-    assert convert(gzip.compress(clean), name="in.jsonl.gz") == reference
+    assert convert(gzip.compress(clean)) == reference
     assert (
         convert(clean.replace(b'{"messages', b'{"score": NaN, "messages'))[1]["input_ids"] == reference[1]["input_ids"]
     )

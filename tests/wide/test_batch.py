@@ -77,6 +77,18 @@ def write_rows(path, megabytes):
     return path
 
 
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+def test_the_workers_of_the_command_give_the_reference(folder, tmp_path, name):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = read(write_rows(tmp_path / "in.jsonl", 5))
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
+    with start(folder, tmp_path / name, tmp_path / "out.parquet") as process:
+        assert process.wait(60) == 0, process.stderr.read()
+    assert read(tmp_path / "out.parquet") == [row | expected(CHAT) for row in rows]
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda it: it.name)
 def test_an_interrupted_run_leaves_no_output_and_no_process(folder, tmp_path, how):
     os.mkfifo(tmp_path / "in")  # held open, so the run cannot end before the signal

@@ -60,7 +60,7 @@ def read_request(row: JsonObject, column: str | None) -> tuple[JsonObject, Place
             request[key] = _decoded(request[key], key) or None
     if type(tools := request.get("tools")) is list:
         request["tools"] = [_tool(it) for it in tools]
-    if type(found[0]) is dict and "from" in found[0] and "role" not in found[0]:
+    if type(found[0]) is dict and "from" in found[0] and found[0].get("role") is None:
         found = _from_sharegpt(found, name)
     request["messages"] = _with_system(found, row.get("system"))
     if type(found[-1]) is dict and found[-1].get("role") == "assistant":
@@ -106,7 +106,8 @@ def _from_sharegpt(turns: list[Any], column: str) -> list[JsonObject]:
         if speaker not in _SPEAKERS:
             raise RequestError(f"it must be one of {', '.join(_SPEAKERS)}.", f"{column}[{index}].from")
         message = {"role": _SPEAKERS[speaker], "content": turn["value"]}
-        message |= {key: value for key, value in turn.items() if key not in ("from", "value")}
+        # Where forms were mixed in one table, each turn has the other's keys as nulls.
+        message |= {key: value for key, value in turn.items() if key not in ("from", "value") and value is not None}
         if speaker == "function_call":
             calls = _calls(turn["value"], index, f"{column}[{index}].value")
             message |= {"content": None, "tool_calls": calls}

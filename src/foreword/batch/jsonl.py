@@ -15,10 +15,12 @@ from foreword.batch.settings import BatchError
 from foreword.batch.transform import Tokenized
 from foreword.protocol.requests import JsonObject
 
+_GZIP = b"\x1f\x8b"
+
 
 def read_blocks(file: BufferedReader, path: Path, size: int) -> Iterator[bytes]:
     """Runs of whole lines."""
-    stream = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
     is_first = True
     try:
         while block := stream.read(size) + stream.readline():

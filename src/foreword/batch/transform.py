@@ -16,6 +16,7 @@ from foreword.protocol.requests import ChatRequest, JsonObject
 
 if TYPE_CHECKING:
     from foreword.inputs.prompt import Prompt
+    from foreword.origins.tokens import ChatOrigins
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -54,7 +55,7 @@ class Transform:
     def _read(self, row: JsonObject, is_json: bool) -> tuple[Place, ChatRequest | JsonObject]:
         refuse_clash(row, self._added)
         request, place = read_request(row, self._settings.column)
-        if self._settings.truncate:
+        if self._settings.truncate is not None:
             request |= {"truncate_prompt_tokens": self._settings.truncate, "truncation_side": "right"}
         return place, _typed(request) if is_json else request
 
@@ -94,21 +95,11 @@ def _typed(request: JsonObject) -> ChatRequest | JsonObject:
 
 def _weighted_mask(prompt: "Prompt", messages: list[JsonObject]) -> NDArray[np.int8]:
     """In OpenAI's fine-tuning files, `"weight": 0` on a reply means that it is not to be learnt."""
-    mask = prompt.assistant_mask.astype(np.int8)
     unweighted = set()
     for index, message in enumerate(messages):
         if message.get("weight") not in (None, 1) and message["role"] == "assistant":
             if message["weight"] != 0:
                 raise RequestError("it must be 0 or 1.", f"messages[{index}].weight")
-            unweighted.add(f"messages[{index}]")
-    if not unweighted:
-        return mask
-    owned = [(span, span.source.partition(".")[0]) for span in prompt.spans if span.source.startswith("messages[")]
-    for start, end in np.flatnonzero(np.diff(mask, prepend=0, append=0)).reshape(-1, 2):
-        owners = {owner for span, owner in owned if span.start < end and start < span.end}
-        if owners and owners <= unweighted:
-            mask[start:end] = 0
-        elif not owners or owners & unweighted:
-            reason = "the reply cannot be told from another that is empty or shares its turn. Remove the weight."
-            raise RequestError(reason, f"{min(owners & unweighted or unweighted)}.weight")
-    return mask
+            unweighted.add(index)
+    mask = cast("ChatOrigins", prompt.origins).mask_without(unweighted) if unweighted else prompt.assistant_mask
+    return mask.astype(np.int8)

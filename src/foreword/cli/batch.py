@@ -38,7 +38,9 @@ def batch(source: Path, target: Path, workers: int | None, overwrite: bool, **se
     Bad rows go to OUT.errors, each with its line and the reason.
     """
     from foreword.batch import Settings, tokenize_file
+    from foreword.batch.workers import use_one_thread
 
+    use_one_thread()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, so partial files go
     progress = _Progress()
     try:

@@ -42,14 +42,14 @@ class TurnCounter:
         is_spelled = b"".join(map(self._pieces.bytes_of, whole.tolist())) == (opening.stem + opening.rest).encode()
         return _Header(opening, _as_string(stem), _as_string(whole), is_spelled)
 
-    def generated(self, ids: TokenIds, plan: Plan) -> list[tuple[int, int]] | None:
+    def generated(self, ids: TokenIds, plan: Plan) -> list[tuple[int, int, int]] | None:
         """For ids in which only the template wrote markup. None unless that tallies with the plan."""
         text = _as_string(ids)
         found, ends = split(self._pattern, text)
         if list(map(self._marks.get, found)) != plan.marks:
             return None
         ranges = []
-        for _, opening, first, last in plan.turns:
+        for reply, opening, first, last in plan.turns:
             start, end = ends[first], ends[last]
             if opening is not None:
                 header = self._headers[opening]
@@ -59,7 +59,7 @@ class TurnCounter:
                     start = self._after_partial(header, text, start, end)
                 else:
                     return None
-            ranges.append((start, end))
+            ranges.append((reply, start, end))
         return ranges
 
     def _after_partial(self, header: _Header, text: str, start: int, end: int) -> int:

@@ -142,10 +142,11 @@ class Ruler:
         return places
 
 
-def covering(offsets: Offsets, ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """For each range of characters, the range of the tokens that hold any of them."""
-    firsts = offsets[:, 1].searchsorted([start for start, _ in ranges], "right").tolist()
-    return list(zip(firsts, offsets[:, 0].searchsorted([end for _, end in ranges], "left").tolist(), strict=True))
+def covering(offsets: Offsets, ranges: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """For each labelled range of characters, the range of the tokens that hold any of them."""
+    firsts = offsets[:, 1].searchsorted([start for _, start, _ in ranges], "right").tolist()
+    lasts = offsets[:, 0].searchsorted([end for _, _, end in ranges], "left").tolist()
+    return list(zip([label for label, _, _ in ranges], firsts, lasts, strict=True))
 
 
 def with_media(

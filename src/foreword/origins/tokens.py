@@ -1,6 +1,6 @@
 """The origins of one prompt's tokens, carried through media expansion and truncation. All is worked out when read."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -143,9 +143,14 @@ class ChatOrigins(TextOrigins):
 
     @cached_property
     def assistant_mask(self) -> Mask:
+        return self.mask_without(())
+
+    def mask_without(self, replies: Container[int]) -> Mask:
+        """The mask of all but the messages at these positions."""
         mask = np.zeros(len(self._expanded), np.bool_)
-        for first, last in self._generated():
-            mask[first:last] = True
+        for reply, first, last in self._generated():
+            if reply not in replies:
+                mask[first:last] = True
         for item in self._expansion.media if self._expansion else ():
             mask[item.offset : item.offset + item.length] = False
         mask = self._fitted(mask, False, False)
@@ -165,8 +170,8 @@ class ChatOrigins(TextOrigins):
     def learned(self) -> Learned:
         return self._model.turns.of(self._renderer, self._rendering, self._model.ruler)
 
-    def _generated(self) -> list[tuple[int, int]]:
-        """Ranges of tokens, before truncation."""
+    def _generated(self) -> list[tuple[int, int, int]]:
+        """Each turn's message and its range of tokens, before truncation."""
         rendering = self._rendering
         messages = rendering.conversation.messages
         if not any(message["role"] == "assistant" for message in messages):

@@ -54,10 +54,10 @@ def supplied(rest: str, text: str, start: int) -> int:
     return length
 
 
-def generated(text: str, turns: list[Turn]) -> list[tuple[int, int]]:
-    """The turns without what a generation prompt supplies."""
-    ranges = ((it.start + (supplied(it.opening.rest, text, it.start) if it.opening else 0), it.end) for it in turns)
-    return [(start, end) for start, end in ranges if start < end]
+def generated(text: str, turns: list[Turn]) -> list[tuple[int, int, int]]:
+    """Each turn's message and range, without what a generation prompt supplies."""
+    starts = (it.start + (supplied(it.opening.rest, text, it.start) if it.opening else 0) for it in turns)
+    return [(it.message, start, it.end) for it, start in zip(turns, starts, strict=True) if start < it.end]
 
 
 class TracedTurns:
