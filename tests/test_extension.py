@@ -78,6 +78,17 @@ def test_a_template_that_numbers_its_turns(load):
         assert prompt.token_ids.tolist() == oracle_ids(reference_text(template, messages))
 
 
+def test_a_reply_cut_between_its_two_closing_tokens_gets_the_second(load):
+    template = (
+        "{% for m in messages %}<|turn|>{{ m.role + '\\n' }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}"
+        "</tool_call>{% endfor %}{% if m.content is string %}{{ m.content }}<|end|>{% endif %}{% endfor %}" + OPENS
+    )
+    front, messages = load(template), [user("Hi"), assistant("", tool_calls=[call({"a": 1})]), result("Yes")]
+    for sampled in (CALL, CALL.removesuffix("<|end|>")):
+        prompt = front.extend(front.chat({"messages": messages[:1]}), oracle_ids(sampled), messages[2:])
+        assert prompt.text == reference_text(template, messages)
+
+
 def test_only_the_new_placeholders_are_expanded(seeing):
     images = [user([image_part(noise(seed=seed)), *text_parts("What?")]) for seed in range(2)]
     first, sampled = seeing.chat({"messages": images[:1]}), spelled(*"the", "<|end|>")

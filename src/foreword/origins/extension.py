@@ -135,7 +135,8 @@ class Extender:
         cut = int(offsets[:, 1].searchsorted(tail.end, "left"))
         last = self._model.tokenizer.token_strings(sampled[-1:])
         # After a reply that was cut off, the template's own token closes the turn.
-        if last and last[0] in closing.enders | closing.call_enders:
+        is_halfway = last and last[0] in closing.call_enders and sampled[-1] == int(fresh.token_ids[cut - 1])
+        if last and last[0] in closing.enders | closing.call_enders and not is_halfway:
             cut += not closing.is_implied or sampled[-1] == int(fresh.token_ids[cut])
         position = tail.end if offsets[cut - 1, 1] == tail.end else int(offsets[cut, 0])
 

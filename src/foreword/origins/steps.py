@@ -23,6 +23,8 @@ from foreword.origins.markup import Opening, TurnMarkup, any_of
 from foreword.origins.turns import TracedTurns, Turn
 from foreword.tokenizer import ControlTokens
 
+Shapes = tuple[tuple[Any, ...], ...]
+_FEW_MESSAGES = 10  # so few have few shapes, so their whole plan is worth keeping
 _STEP_BYTES = 600
 _BYTES_PER_ITEM = 150
 _PADDING = [probes.message(role, probes.USER) for role in ("system", "user", "assistant")]
@@ -42,7 +44,7 @@ class Plan(NamedTuple):
 
 
 class _Window(NamedTuple):
-    shapes: tuple[tuple[Any, ...], ...]
+    shapes: Shapes
     """From the reply before, if there is one, up to the next."""
     is_first: bool
     is_last: bool
@@ -68,9 +70,9 @@ def _marks(markup: TurnMarkup, controls: ControlTokens) -> set[str]:
 
 
 class Steps:
-    """Of one template under one set of options. `known` may be shared with others."""
+    """Of one template under one set of options. `known` holds steps and plans, and may be shared with others."""
 
-    def __init__(self, markup: TurnMarkup, controls: ControlTokens, known: BoundedCache[Hashable, Step]) -> None:
+    def __init__(self, markup: TurnMarkup, controls: ControlTokens, known: BoundedCache[Hashable, Any]) -> None:
         self._markup = markup
         self._known = known
         self._key = object()
@@ -80,10 +82,18 @@ class Steps:
         self._may_shift = any(mark.endswith(mark[:end]) for mark in self.marks for end in range(1, len(mark)))
 
     def plan(self, rendering: Rendering) -> Plan | None:
-        shapes = tuple(rendering.conversation.shapes)
+        shapes, opens = tuple(rendering.conversation.shapes), rendering.settings["add_generation_prompt"]
+        if len(shapes) > _FEW_MESSAGES:
+            return self._plan(rendering, shapes, opens)
+        key = self._key, shapes, opens
+        if (plan := self._known.get(key)) is None and (plan := self._plan(rendering, shapes, opens)):
+            self._known.put(key, plan, _size(shapes, plan.marks))
+        return plan
+
+    def _plan(self, rendering: Rendering, shapes: Shapes, opens: bool) -> Plan | None:
         replies = [at for at, shape in enumerate(shapes) if shape[0] == "assistant"]
         asked = next((at for at in reversed(range(len(shapes))) if shapes[at][0] == "user"), 0)
-        first_role, opens, last = shapes[0][0], rendering.settings["add_generation_prompt"], len(shapes)
+        first_role, last = shapes[0][0], len(shapes)
         marks: list[str] = []
         turns: list[tuple[int, Opening | None, int, int]] = []
         for before, reply, following in zip([0, *replies], replies, [*replies[1:], last], strict=False):
@@ -109,8 +119,7 @@ class Steps:
                 step = self._traced(rendering, window)
             except (RequestError, IndexError):  # the latter for a result of a call outside the window
                 step = Step([], [])
-            size = _STEP_BYTES + _BYTES_PER_ITEM * (len(window.shapes) + len(step.marks)) + len(repr(window))
-            self._known.put((self._key, window), step, size)
+            self._known.put((self._key, window), step, _size(window.shapes, step.marks))
         return step
 
     def _traced(self, rendering: Rendering, window: _Window) -> Step:
@@ -132,6 +141,10 @@ class Steps:
             return Step([], [])
         own_marks = marks[first:] if window.is_last else marks[first : own[-1][2]]
         return Step(own_marks, [(opening, a - first, b - first) for opening, a, b in own])
+
+
+def _size(shapes: Shapes, marks: list[str]) -> int:
+    return _STEP_BYTES + _BYTES_PER_ITEM * (len(shapes) + len(marks)) + len(repr(shapes))
 
 
 def _without_data(shape: tuple[Any, ...]) -> Shape:

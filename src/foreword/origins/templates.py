@@ -15,7 +15,7 @@ from foreword.origins import leads
 from foreword.origins.counting import TurnCounter
 from foreword.origins.markup import TurnMarkup, learn
 from foreword.origins.offsets import Ruler
-from foreword.origins.steps import Step, Steps
+from foreword.origins.steps import Steps
 from foreword.protocol.requests import ChatFields, JsonObject
 
 CACHE_BYTES = 8 << 20
@@ -37,7 +37,7 @@ class TemplateTurns:
     def __init__(self, eos: Set[str]) -> None:
         self.eos = eos
         self._known: BoundedCache[Hashable, Learned] = BoundedCache(CACHE_BYTES // 2)
-        self._steps: BoundedCache[Hashable, Step] = BoundedCache(CACHE_BYTES // 2)
+        self._steps: BoundedCache[Hashable, object] = BoundedCache(CACHE_BYTES // 2)
 
     def of(self, renderer: Renderer, rendering: Rendering, ruler: Ruler) -> Learned:
         request = rendering.request
