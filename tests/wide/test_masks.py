@@ -209,3 +209,19 @@ def test_two_turns_on_stock_models(model, expected):
     oracle = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
     assert [oracle.decode(prompt.token_ids[a:b].tolist(), False) for a, b in edges(prompt)] == expected
     assert [*map(tuple, prompt.token_offsets.tolist())] == oracle.encode(prompt.text, add_special_tokens=False).offsets
+
+
+@pytest.mark.parametrize("name", corpus.TEMPLATE_NAMES)
+def test_an_empty_question_leaves_the_masked_text_as_it_was(name, tmp_path):
+    front = load_marked(corpus.template(name), tmp_path)[0]
+
+    def masked(question, reply):
+        try:
+            prompt = front.chat({"messages": [*CHAT[:2], user(question), reply], "add_generation_prompt": False})
+            return [front.decode(prompt.token_ids[start:end]) for start, end in runs(prompt.assistant_mask)]
+        except RequestError:
+            return None
+
+    for reply in (CHAT[3], CALLING):
+        if usual := masked("qthreeq", reply):
+            assert masked("", reply) in (usual, None)

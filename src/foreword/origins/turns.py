@@ -154,6 +154,9 @@ class TracedTurns:
         follows_resumed = before.is_resumed and self._role(before.index) == "assistant" and not run.is_resumed
         opening = self._markup.opening(role)
         if opening is not None and (opening.stem or is_adjacent):
+            may_repeat = role == "user" and not is_adjacent and "tool_calls" in self._messages[run.index]
+            if may_repeat and self._skeleton.count(opening.stem, position, run.start) > 1:
+                raise no_mask("this message is empty, which hides where the reply begins", f"messages[{previous}]")
             find = self._skeleton.find if is_adjacent else self._skeleton.rfind
             if (start := find(opening.stem, position, run.start)) >= 0:
                 return opening, start + len(opening.stem)
@@ -174,7 +177,8 @@ class TracedTurns:
         # Without a generation prompt the stem is what closes any message, so it may stand just before the end.
         if found and not (is_own and 0 <= header < found[0] - len(stem)):
             return found[1], True
-        if is_own:
+        is_before_empty = following.index > run.index and self._role(run.index + 1) == "user"
+        if is_own and not is_before_empty:  # the markup of an empty message would count as the reply's
             return following.start if header < 0 else header, False
         if self._markup.closing.is_unmarked and "tool_calls" not in self._messages[run.index]:
             return run.end, False
