@@ -70,7 +70,8 @@ def _load_transformers(folder: Path) -> Library:
 def _parse_for_transformers(body: bytes) -> Json:
     request: Json = orjson.loads(body)
     for message in request.get("messages", ()):
-        message["content"] = message["content"] or ""
+        content = message["content"] or ""
+        message["content"] = content if isinstance(content, str) else content[0]["text"]
         for call in message.get("tool_calls", []):
             call["function"]["arguments"] = orjson.loads(call["function"]["arguments"])
     return request

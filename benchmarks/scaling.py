@@ -165,10 +165,11 @@ def workers(folder: Path, corpus: Corpus) -> None:
 
 def _rates(folder: Path, corpus: Corpus, workload: str) -> None:
     """Two servers that share nothing show what the machine can give, with the client on the same cores."""
-    author, rates = Author(corpus, 0), {}
+    rates: dict[str, list[float]] = {}
     with ExitStack() as stack, ThreadPoolExecutor(2) as clients:
         one, two, other = (stack.enter_context(serve(_command(folder, count))).port for count in (1, 2, 1))
-        for _ in range(8):
+        for seed in range(6):
+            author = Author(corpus, seed)  # one author would run out of new passages
             for name, ports in {"one worker": [one], "two workers": [two], "two servers": [one, other]}.items():
                 batches = [build_batch(author, workload, 2 / len(ports)) for _ in ports]
                 started = time.perf_counter()

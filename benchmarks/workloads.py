@@ -184,7 +184,7 @@ MORE_WORKLOADS: dict[str, tuple[int, Callable[[Author], Iterator[bytes]]]] = {
     "parts": (4_000, _parts),
     "dialogue": (200, _dialogue),
     "cjk-small": (4_000, partial(_foreign, passages=1)),
-    "cjk-medium": (120, partial(_foreign, passages=300)),
+    "cjk-medium": (80, partial(_foreign, passages=300)),
     "cjk-large": (60, partial(_foreign, passages=1_000)),
     "quoting": (20, _quoting),
     "100-tools": (200, _forced),
