@@ -20,6 +20,8 @@ from foreword.media.item import MediaLimits
 
 # FFmpeg also knows playlists, which would have it open other files and URLs.
 _CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,wav,mp3,flac,ogg,aac,aiff"
+# PyAV 18 refuses a title that is not UTF-8. 19 takes it, and has no such option.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _DEFAULT_FPS = 24.0  # what transformers assumes of bare frames
 _RATES = range(1000, 768_001)  # a resampler takes seconds to set up for a far higher one
 _MAX_SAMPLE = 2.0**31  # a spectrogram of much more would overflow
@@ -29,7 +31,7 @@ _MAX_SAMPLE = 2.0**31  # a spectrogram of much more would overflow
 def _opened(data: bytes, kind: str, limits: MediaLimits, param: str) -> Iterator[tuple[Any, Any]]:
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_pixels": str(limits.max_pixels)}
     try:
-        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
+        with av.open(io.BytesIO(data), "r", options=options, **_ANY_METADATA) as container:
             _check_duration((container.duration or 0) / av.time_base, limits, param)
             stream = getattr(container.streams, kind)[0]
             stream.codec_context.options = {"max_pixels": str(limits.max_pixels)}  # frames can outgrow the header
