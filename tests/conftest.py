@@ -1,3 +1,4 @@
+import gc
 import signal
 from datetime import datetime
 from functools import cache
@@ -22,6 +23,12 @@ settings.load_profile("seeded")
 def _interruptible():
     """A shell's background job ignores Ctrl-C, and so would the programs that the tests start and interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _short_collections():
+    """Going over all that the tests import would hold up their clients and engines for up to a second."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -191,16 +191,17 @@ def test_dripping_does_not_keep_a_connection(client):
             time.sleep(TIMEOUT / 20)
 
 
-def test_past_the_requests_in_flight_the_answer_is_503(client):
+def test_past_the_requests_in_flight_the_answer_is_503(folder):
     large = {"prompt": "a " * 200_000}
-    with ExitStack() as stack:
-        lines = [stack.enter_context(Line(client)) for _ in range(3)]
-        for line in lines:
-            line.send(request("a" * 500_000)[:-1])
-        wait_until(lambda: client.post("/tokenize", json=large).status_code == 503)
-        assert client.post("/tokenize", json=large).headers["retry-after"] == "1"
-        assert client.get("/health").status_code == 200
-    wait_until(lambda: client.post("/tokenize", json=large).status_code == 200)
+    with serving(folder, "--max-requests", 3) as client:  # with the usual patience, so that the lines stay
+        with ExitStack() as stack:
+            for line in [stack.enter_context(Line(client)) for _ in range(3)]:
+                line.send(request("a" * 500_000)[:-1])
+            assert client.get("/health").status_code == 200
+            wait_until(lambda: client.post("/tokenize", json=large).status_code == 503)
+            assert client.post("/tokenize", json=large).headers["retry-after"] == "1"
+            assert client.get("/health").status_code == 200
+        wait_until(lambda: client.post("/tokenize", json=large).status_code == 200)
 
 
 def test_a_client_that_does_not_read_is_dropped(client):

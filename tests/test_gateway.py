@@ -333,7 +333,7 @@ def test_a_disconnect_aborts_the_engines_request(client, api, engine, n):
         wait_until(lambda: engine.running == n)
     wait_until(lambda: engine.aborted == n)
     with pytest.raises(openai.APITimeoutError):
-        api.chat.completions.create(model="vllm", messages=HI, n=n, timeout=0.2)
+        api.chat.completions.create(model="vllm", messages=HI, n=n, timeout=1.5)
     wait_until(lambda: engine.aborted == 2 * n and metric(client, "generations_running") == 0)
 
 

@@ -315,8 +315,8 @@ class TestRefusals:
             Clip(video, MediaLimits(), Timer(30), "video")
 
     def test_items_share_the_time(self, vision_folder, monkeypatch):
-        monkeypatch.setattr(Fetcher, "fetch", lambda *_: time.sleep(0.1) or image_bytes(noise()))
-        front = Frontend.load(vision_folder, media_limits={"timeout": 0.05})
+        monkeypatch.setattr(Fetcher, "fetch", lambda *_: time.sleep(1.1) or image_bytes(noise()))
+        front = Frontend.load(vision_folder, media_limits={"timeout": 1})
         assert refusal(front, *[image_part(noise())] * 2).param == "messages[0].content[1]"
 
     def test_a_model_for_text(self, load):

@@ -135,21 +135,26 @@ def test_streams_leave_nothing_for_the_collector(front, engine):
 async def _storm(port, engine, choose):
     """200 streams at once. Half leave at some point, and the engine crashes under the rest."""
 
-    async def stream():
+    all_are_under_way = asyncio.Barrier(200)
+
+    async def stream(patience):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(_RAW_STREAM)
-        data = b""
+        data = await reader.readuntil(b"data: ")
+        await all_are_under_way.wait()
         with suppress(TimeoutError):
-            async with asyncio.timeout(choose.random() if choose.random() < 0.5 else None):
-                while not data.endswith((b"0\r\n\r\n", b"}}")):
+            async with asyncio.timeout(patience):
+                while not data.endswith(b"0\r\n\r\n"):
                     data = data[-500:] + await reader.readexactly(1) + await reader.read(65536)
         writer.close()
         return "error" if b'"error"' in data else "left"
 
-    streams = asyncio.gather(*(stream() for _ in range(200)))
-    await asyncio.sleep(1.2)
-    await asyncio.to_thread(engine.stop)
-    endings = await asyncio.wait_for(streams, 60)
+    async with asyncio.timeout(120):
+        staying = asyncio.gather(*(stream(None) for _ in range(100)))
+        endings = await asyncio.gather(*(stream(choose.random()) for _ in range(100)))
+        await asyncio.to_thread(wait_until, lambda: engine.running <= 100, 60)
+        await asyncio.to_thread(engine.stop)
+        endings += await staying
     engine.start()
     return Counter(endings)
 
@@ -163,7 +168,7 @@ def test_200_streams_with_disconnects_and_restarts(folder, engine, tmp_path):
         for _ in range(12):
             engine.play(itertools.repeat(oracle_ids("a")[0]), delay=0.02)
             endings = asyncio.run(_storm(client.base_url.port, engine, choose))
-            assert min(endings["error"], endings["left"]) > 50
+            assert endings == {"error": 100, "left": 100}
             wait_until(lambda: metric(client, "generations_running") == 0 and process.num_fds() <= files + 1)
             sizes.append(process.memory_info().rss)
         print("resident MB:", [round(size / 1e6, 1) for size in sizes])

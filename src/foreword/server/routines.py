@@ -40,7 +40,7 @@ _top_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 Identify = Callable[[Any, Exchange], tuple[str, str, Frontend]]
 _Key = tuple[bytes, bytes | memoryview]
-"""The JSON of the settings, and of the tools."""
+"""The JSON of the settings, and of the tools. A plain request has its tools among the settings."""
 _Encoding = tuple[str, int, bytes, bytes]
 """A prompt's text and length, and the JSON of its ids and, for a chat, of the number of its calls."""
 
