@@ -32,7 +32,7 @@ from foreword.origins.offsets import Ruler
 from foreword.origins.stages import Stages
 from foreword.origins.templates import TemplateTurns
 from foreword.origins.tokens import ChatOrigins, Model, TextOrigins
-from foreword.protocol.parsing import RawRequest, invalid_text_error, parse_request, plain_values
+from foreword.protocol.parsing import RawRequest, half_a_pair, invalid_text_error, parse_request, plain_values
 from foreword.protocol.replies import DerenderChatRequest, DerenderCompletionRequest
 from foreword.protocol.requests import (
     ChatFields,
@@ -249,7 +249,7 @@ class Frontend:
         try:
             prompt = self._preparer.prepare(given, request, counting=counting)
         except UnicodeEncodeError:
-            raise RequestError("the text holds half of a surrogate pair. Send valid Unicode.", given.param) from None
+            raise half_a_pair(given.param) from None
         (prompt.encoder or prompt).find_origins = partial(TextOrigins, self._origins, given.param)
         return prompt if counting else self._finished(prompt, tensors=True)
 

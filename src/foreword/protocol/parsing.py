@@ -20,7 +20,6 @@ _MAX_PATH = 400
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_HALF = "the text holds half of a surrogate pair. Send valid Unicode."
 _decoder = cache(partial(msgspec.json.Decoder, strict=False))  # as lax as vLLM: 20.0 and "20" are integers
 
 
@@ -39,7 +38,7 @@ def parse_request(request: RawRequest | R, kind: type[R]) -> R:
         raise _field_error(str(error)) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         if isinstance(request, (bytes, str)) and (param := _escaped_half(request, str(error))):
-            raise RequestError(_HALF, param) from None
+            raise half_a_pair(param) from None
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         raise RequestError(f"The request is not valid JSON: {reason}.", code="invalid_json") from None
     except RecursionError:
@@ -89,6 +88,10 @@ def _field_error(text: str) -> RequestError:
     return RequestError(f"{reason[0].lower()}{reason[1:200]}.", path.replace("[...]", ""))
 
 
+def half_a_pair(param: str | None) -> RequestError:
+    return RequestError("the text holds half of a surrogate pair. Send valid Unicode.", param)
+
+
 def _escaped_half(body: bytes | str, reason: str) -> str | None:
     """JavaScript writes one where a text was cut inside an emoji. Near the end, the decoder takes the body as cut."""
     try:
@@ -100,7 +103,7 @@ def _escaped_half(body: bytes | str, reason: str) -> str | None:
 
 def invalid_text_error(request: msgspec.Struct) -> RequestError:
     """For a Python string that cannot be written as UTF-8. The JSON decoder lets none through."""
-    return RequestError(_HALF, _field_with_half(msgspec.structs.asdict(request)))
+    return half_a_pair(_field_with_half(msgspec.structs.asdict(request)))
 
 
 def _field_with_half(fields: dict[str, Any]) -> str | None:
